@@ -1,0 +1,1 @@
+"""From a dataset folder to windows: `layouts` → `catalog` → `dataset`."""

@@ -1,0 +1,67 @@
+"""What a dataset folder says it holds, before any feature file is opened."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from mtid_runtime.arrays import Floats
+from mtid_runtime.vision.spec import EncoderSpec
+
+DatasetKind = Literal["recordings", "crosstask", "coin", "niv"]
+Split = Literal["train", "test"]
+
+
+class UnusableVideo(Exception):
+    """A video that is skipped. The message is the reason."""
+
+
+class Step(NamedTuple):
+    id: int
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Skipped:
+    video: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Video:
+    """`read` returns the features, (seconds, width), and the steps, or raises UnusableVideo."""
+
+    name: str
+    task: int
+    split: Split | None
+    read: Callable[[], tuple[Floats, list[Step]]]
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """`task_steps` is the dataset's own table of each task's steps, if it has one."""
+
+    kind: DatasetKind
+    root: Path
+    tasks: tuple[str, ...]
+    steps: tuple[str, ...]
+    task_steps: tuple[tuple[int, ...], ...] | None
+    videos: list[Video]
+    skipped: list[Skipped] = field(default_factory=list)
+    encoder: EncoderSpec | None = None
+
+
+def set_aside(videos: Iterable[Video], share: float, seed: int) -> set[str]:
+    """Names of a seeded share of each task's videos, always leaving the task one to train on."""
+    by_task = defaultdict(list)
+    for video in videos:
+        by_task[video.task].append(video.name)
+    chosen = set()
+    for names in by_task.values():
+        # A hash orders videos the same way in every release of every library.
+        names.sort(key=lambda name: hashlib.sha256(f"{seed}/{name!a}".encode()).digest())
+        chosen.update(names[: min(len(names) - 1, max(1, round(share * len(names))))])
+    return chosen

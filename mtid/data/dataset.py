@@ -1,0 +1,126 @@
+"""Read a dataset into windows. Each feature file is read once, and only its windows are kept."""
+
+import dataclasses
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mtid.config import DataConfig
+from mtid.data.catalog import Catalog, Skipped, Split, Step, UnusableVideo, Video, set_aside
+from mtid.data.layouts import read_catalog
+from mtid.data.windows import WindowCollector, Windows, cut_windows
+from mtid_runtime.errors import DataError, MtidWarning
+from mtid_runtime.limits import check_horizon
+from mtid_runtime.observations import OBSERVATION_SECONDS
+from mtid_runtime.terminal import log, progress
+
+TEST_SHARE = 0.3
+_LATEST_SECOND = 2.0**40
+
+
+@dataclass(frozen=True)
+class Dataset:
+    catalog: Catalog
+    observation_dim: int
+    windows: dict[Split, Windows]
+    videos: tuple[str, ...]
+    skipped: list[Skipped]
+    split_source: str
+
+    def require(self, split: Split) -> Windows:
+        if not len(self.windows[split]):
+            raise DataError(
+                f"{self.catalog.root} has no {split} windows ({self.split_source}). Add videos to "
+                "that split or shorten the horizon; `mtid data` lists what was skipped."
+            )
+        return self.windows[split]
+
+    def task_steps(self) -> tuple[tuple[int, ...], ...]:
+        """Each task's steps: the dataset's own table, else those seen with it in training."""
+        train = self.windows["train"]
+        return self.catalog.task_steps or tuple(
+            tuple(np.unique(train.steps[train.task == task]).tolist())
+            for task in range(len(self.catalog.tasks))
+        )
+
+
+def load_dataset(
+    source: str | Path | Catalog,
+    horizon: int,
+    config: DataConfig,
+    splits: Collection[Split] = ("train", "test"),
+) -> Dataset:
+    """Read the windows of `splits`. The other split's feature files are never opened."""
+    check_horizon(horizon)
+    catalog = source if isinstance(source, Catalog) else read_catalog(source, config)
+    videos, split_source = _assign_splits(catalog, config)
+    videos = [video for video in videos if video.split in splits]
+    collectors = {split: WindowCollector(horizon) for split in splits}
+    skipped, widths = list(catalog.skipped), dict[int, str]()
+    with progress("Reading features", len(videos)) as advance:
+        for index, video in enumerate(videos):
+            try:
+                features, steps = video.read()
+                steps = _usable_steps(catalog, steps, len(features), horizon)
+                windows = cut_windows(features, steps, horizon, config.window, video.task, index)
+            except UnusableVideo as reason:
+                skipped.append(Skipped(video.name, str(reason)))
+            else:
+                widths.setdefault(features.shape[1], video.name)
+                _check_one_width(catalog, widths)
+                collectors[video.split or "train"].add(windows)
+            advance()
+    _report(catalog, skipped, split_source, anything_left=bool(widths))
+    width = OBSERVATION_SECONDS * next(iter(widths))
+    by_split = {split: collector.finish(width) for split, collector in collectors.items()}
+    return Dataset(catalog, width, by_split, tuple(v.name for v in videos), skipped, split_source)
+
+
+def _assign_splits(catalog: Catalog, config: DataConfig) -> tuple[list[Video], str]:
+    def divide(videos: list[Video], share: float) -> list[Video]:
+        test = set_aside(videos, share, config.split_seed)
+        return [dataclasses.replace(v, split="test" if v.name in test else "train") for v in videos]
+
+    videos = catalog.videos
+    if any(video.split for video in videos):
+        source = "split from steps.csv" if catalog.kind == "recordings" else "split from its lists"
+    else:
+        videos = divide(videos, TEST_SHARE)
+        source = f"seeded 70/30 split by video within each task, seed {config.split_seed}"
+    if config.holdout:
+        videos = divide([video for video in videos if video.split == "train"], config.holdout)
+        source += f"; {config.holdout:.0%} of the training videos stand in for the test split"
+    return videos, source
+
+
+def _usable_steps(catalog: Catalog, steps: list[Step], rows: int, horizon: int) -> list[Step]:
+    if not all(abs(time) < _LATEST_SECOND for step in steps for time in (step.start, step.end)):
+        raise UnusableVideo("a step's start or end is not a usable number")
+    latest = max((step.start for step in steps), default=0)
+    if latest >= rows and catalog.kind in ("recordings", "crosstask"):
+        hint = " (check fps in dataset.json)" if catalog.kind == "recordings" else ""
+        raise UnusableVideo(f"features end at {rows} s, but a step starts at {latest:g} s{hint}")
+    if not steps or (len(steps) < horizon and catalog.kind == "recordings"):
+        raise UnusableVideo(f"{len(steps)} steps, fewer than the horizon of {horizon}")
+    return steps[:1] * (horizon - len(steps)) + steps
+
+
+def _check_one_width(catalog: Catalog, widths: dict[int, str]) -> None:
+    if len(widths) > 1:
+        found = " and ".join(f"{width} wide for {name}" for width, name in widths.items())
+        raise DataError(f"{catalog.root}: features are {found}. Use one encoder for all videos.")
+
+
+def _report(catalog: Catalog, skipped: list[Skipped], split: str, anything_left: bool) -> None:
+    examples = "".join(f"\n  {entry.video}: {entry.reason}" for entry in skipped[:5])
+    if not anything_left:
+        raise DataError(
+            f"{catalog.root} has no usable video ({split}); {len(skipped)} skipped.{examples}"
+        )
+    log.info("Read %s as %s (%s).", catalog.root, catalog.kind, split)
+    if skipped:
+        more = "\n  `mtid data` lists them all." if len(skipped) > 5 else ""
+        warnings.warn(f"Videos skipped: {len(skipped)}.{examples}{more}", MtidWarning, stacklevel=3)

@@ -1,0 +1,41 @@
+"""Read times in seconds as people and spreadsheets write them."""
+
+import math
+import re
+from collections.abc import Iterable
+
+_CLOCK = re.compile(r"(?:(\d{1,4}):)?(\d{1,6}):([0-5]?\d(?:[.,]\d+)?)")
+_UNIT = re.compile(r"\s*(?:s|secs?|seconds?)$", re.IGNORECASE)
+_GROUPED_BY_SPACE = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+")
+_PLAIN = re.compile(r"\+?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?")
+_DECIMAL_OR_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
+
+
+def decimal_marks(cells: Iterable[str]) -> set[str]:
+    """The marks that a file certainly uses for decimals. `1,234` alone proves nothing."""
+    texts = (_bare(cell) for cell in cells)
+    certain = (text for text in texts if not _DECIMAL_OR_THOUSANDS.fullmatch(text))
+    return {marks[-1] for text in certain if (marks := re.findall("[.,]", text))}
+
+
+def parse_seconds(cell: str, marks: set[str]) -> float:
+    """Read `75.5`, `75,5`, `1:15.5` or `0:01:15.5`, given the file's `decimal_marks`."""
+    text = _bare(cell)
+    if clock := _CLOCK.fullmatch(text):
+        whole = int(clock[1] or 0) * 3600 + int(clock[2]) * 60
+        return round(whole + float(clock[3].replace(",", ".")), 9)
+    if (unsure := _DECIMAL_OR_THOUSANDS.fullmatch(text)) and unsure[1] not in (marks or {"."}):
+        raise ValueError(
+            f"{cell!r} is ambiguous: {unsure[1]!r} could mark decimals or thousands. Write "
+            "every time with the same decimal mark and no thousands separator"
+        )
+    if grouped := _GROUPED.fullmatch(text):
+        text = text.replace(grouped[1], "")
+    if not _PLAIN.fullmatch(text) or not math.isfinite(value := float(text.replace(",", "."))):
+        raise ValueError(f"{cell!r} is not a time. Write seconds from zero, as 75.5 or 1:15.5")
+    return value
+
+
+def _bare(cell: str) -> str:
+    return _GROUPED_BY_SPACE.sub("", _UNIT.sub("", cell.removeprefix("'")))

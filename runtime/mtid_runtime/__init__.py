@@ -1,0 +1,1 @@
+"""Plan from a bundle, without PyTorch."""

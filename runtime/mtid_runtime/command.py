@@ -1,0 +1,59 @@
+"""How every command starts and ends: one message for a mistake, never a traceback."""
+
+import io
+import logging
+import sys
+import warnings
+from typing import Annotated, NoReturn
+
+import typer
+
+from mtid_runtime.errors import MtidError, MtidWarning
+from mtid_runtime.extras import missing_extra
+from mtid_runtime.terminal import log, notify
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        notify(record.getMessage())
+
+
+def new_app(description: str | None = None) -> typer.Typer:
+    return typer.Typer(
+        help=description,
+        add_completion=False,
+        no_args_is_help=description is not None,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+
+def run(app: typer.Typer) -> None:
+    """Run a command line and exit."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    log.handlers, log.propagate = [_Notices()], False
+    log.setLevel(logging.INFO)
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", MtidWarning)
+        warnings.showwarning = lambda message, *_: notify(f"Warning: {message}", "yellow")  # type: ignore[assignment]
+        try:
+            app()
+        except MtidError as error:
+            _fail(str(error))
+        except ModuleNotFoundError as error:
+            if (explained := missing_extra(error)) is None:
+                raise
+            _fail(str(explained))
+        except OSError as error:
+            _fail(f"{error.filename}: {error.strerror}." if error.filename else f"{error}.")
+        except MemoryError:
+            _fail("Out of memory. Use a smaller model or batch.")
+
+
+def _fail(message: str) -> NoReturn:
+    notify(f"Error: {message}", "red")
+    sys.exit(1)

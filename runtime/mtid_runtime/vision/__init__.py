@@ -1,0 +1,1 @@
+"""From camera frames, clips and pictures to observations."""
