@@ -93,6 +93,11 @@ def cut_windows(
     )
 
 
+def sub_chain_positions(horizon: int) -> list[list[int]]:
+    """Positions of Skip-Plan's sub-chains (a_1, a_t, a_T), counted from zero."""
+    return [[0, middle, horizon - 1] for middle in range(1, horizon - 1)]
+
+
 def save_windows(windows: Windows, path: Path) -> None:
     """Write `start`, `goal`, `steps` and `task` as an `.npz`."""
     check_output(path, _is_windows_file, "a windows file")

@@ -47,7 +47,7 @@ def as_noise(values: ArrayLike, queries: int, samples: int, horizon: int, steps:
     array = _numbers(values, "noise")
     one = (horizon, steps)
     shared, own = (samples, *one), (queries, samples, *one)
-    forms = [one, (queries, *one), own] if samples == 1 else [shared, own]
+    forms = [one, (queries, *one), shared, own] if samples == 1 else [shared, own]
     if array.shape not in forms:
         raise InputError(f"noise has shape {array.shape}; expected {forms[0]} or {forms[1]}.")
     return _finite(array, "noise").reshape(-1, *shared)

@@ -1,0 +1,76 @@
+"""The checkpoint file. docs/formats.md describes its keys."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mtid.config import Config
+from mtid.models.base import PlannerModel
+from mtid.models.build import model_from_weights
+from mtid.problem import Problem
+from mtid.torch_files import read_torch_file, write_torch_file
+from mtid_runtime.atomic import check_output, starts_with
+from mtid_runtime.errors import CheckpointError
+from mtid_runtime.records import from_plain
+
+FORMAT = "mtid-checkpoint"
+FORMAT_VERSION = 1
+STORED_QUERIES = 64
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: PlannerModel
+    queries: Tensor  # (queries, 2, O): unscaled training starts and goals; none if imported
+    training: dict[str, Any] | None = None  # only in the resume file
+
+
+def check_checkpoint_output(path: Path) -> None:
+    check_output(path, starts_with(FORMAT.encode(), within=1024), "a checkpoint")
+
+
+def save_checkpoint(checkpoint: Checkpoint, path: str | Path) -> None:
+    check_checkpoint_output(Path(path))
+    model = checkpoint.model
+    content = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "config": dataclasses.asdict(model.config),
+        "problem": dataclasses.asdict(model.problem),
+        "queries": checkpoint.queries,
+        "weights": {name: tensor.cpu() for name, tensor in model.state_dict().items()},
+    }
+    if checkpoint.training is not None:
+        content["training"] = checkpoint.training
+    write_torch_file(content, Path(path))
+
+
+def load_checkpoint(path: str | Path) -> Checkpoint:
+    content = read_torch_file(Path(path))
+    if content.get("format") != FORMAT:
+        raise CheckpointError(
+            f"{path} is not an MTID checkpoint. Make one with `mtid train`, or convert the "
+            "authors' files with `mtid import`."
+        )
+    if (version := content.get("format_version")) != FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} has format version {version!r}, and this release reads version "
+            f"{FORMAT_VERSION}. Upgrade MTID to open a newer one."
+        )
+    try:
+        config = from_plain(Config, content["config"], "config")
+        problem = from_plain(Problem, content["problem"], "problem")
+        model = model_from_weights(config, problem, content["weights"]).float()
+        queries = content["queries"].float().reshape(-1, 2, problem.observation_dim)
+    except (KeyError, ValueError, TypeError, AttributeError, RuntimeError) as error:
+        raise CheckpointError(f"{path} was altered and no longer fits together: {error}") from None
+    return Checkpoint(model, queries, content.get("training"))
+
+
+def load_model(path: str | Path, device: str | torch.device = "cpu") -> PlannerModel:
+    """The model of a checkpoint, ready to plan."""
+    return load_checkpoint(path).model.to(device)

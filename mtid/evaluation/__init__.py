@@ -1,0 +1,1 @@
+"""Score plans against the annotated ones."""

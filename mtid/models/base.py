@@ -1,0 +1,128 @@
+"""What every planner has: feature scaling, input checks, and `plan`."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from mtid.config import Config
+from mtid.data.windows import Windows
+from mtid.problem import Problem
+from mtid_runtime.errors import InputError, PlanningError
+from mtid_runtime.noise import seeded_noise
+from mtid_runtime.observations import as_noise, as_queries, warn_if_off_scale
+from mtid_runtime.vocabulary import task_id
+
+DDIM_STEPS = 10
+ROWS_PER_PASS = 256
+
+
+class PlanOutput(NamedTuple):
+    task_logits: Tensor | None  # (B, C); None for a model without tasks
+    scores: Tensor  # (B, T, A) from `plan`, (B, samples, T, A) from `sample`
+
+
+class FeatureScaler(nn.Module):
+    """The identity until it is fitted."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, observation_dim: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(observation_dim))
+        self.register_buffer("std", torch.ones(()))
+
+    def fit(self, windows: Windows) -> None:
+        """One deviation for all columns, so that a nearly constant one is not blown up."""
+        parts = (windows.start, windows.goal)
+        mean = np.mean([part.mean(0, dtype=np.float64) for part in parts], axis=0)
+        blocks = (block for part in parts for block in np.array_split(part, len(part) // 256 + 1))
+        variance = sum(np.square(block - mean).sum() for block in blocks) / (2 * parts[0].size)
+        self.mean.copy_(torch.from_numpy(mean))
+        self.std.fill_(float(variance) ** 0.5 or 1.0)
+
+    def forward(self, observation: Tensor) -> Tensor:
+        return (observation - self.mean) / self.std
+
+
+class PlannerModel(nn.Module, ABC):
+    def __init__(self, config: Config, problem: Problem) -> None:
+        super().__init__()
+        self.config, self.problem = config, problem
+        self.scaler = FeatureScaler(problem.observation_dim)
+
+    @property
+    def device(self) -> torch.device:
+        return self.scaler.mean.device
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        """The tasks that the model tells apart; none for Skip-Plan."""
+        return () if self.config.model == "skip-plan" else self.problem.tasks
+
+    @abstractmethod
+    def _sample(
+        self, start: Tensor, goal: Tensor, noise: Tensor, task: int | None, ddim_steps: int
+    ) -> PlanOutput:
+        """Plan from scaled observations (B, O) and noise (B, samples, T, A)."""
+
+    def plan(
+        self,
+        starts: Tensor | ArrayLike,
+        goals: Tensor | ArrayLike,
+        noise: Tensor | ArrayLike | None = None,
+        *,
+        seed: int = 0,
+        task: str | None = None,
+        ddim_steps: int = DDIM_STEPS,
+    ) -> PlanOutput:
+        """One plan per query, from unscaled observations (B, O) and unmasked noise (B, T, A)."""
+        out = self.sample(starts, goals, noise, seed=seed, task=task, ddim_steps=ddim_steps)
+        return PlanOutput(out.task_logits, out.scores[:, 0])
+
+    @torch.no_grad()
+    def sample(
+        self,
+        starts: Tensor | ArrayLike,
+        goals: Tensor | ArrayLike,
+        noise: Tensor | ArrayLike | None = None,
+        *,
+        samples: int = 1,
+        seed: int = 0,
+        task: str | None = None,
+        ddim_steps: int = DDIM_STEPS,
+    ) -> PlanOutput:
+        """Several plans per query. `noise` is (B, samples, T, A), or (samples, T, A) for all."""
+        problem = self.problem
+        shape = (samples, problem.horizon, len(problem.steps))
+        start, goal = as_queries(_on_host(starts), _on_host(goals), problem.observation_dim)
+        if not len(start):
+            raise InputError("starts is empty; give at least one query.")
+        warn_if_off_scale(start, problem.feature_rms, "the start")
+        warn_if_off_scale(goal, problem.feature_rms, "the goal")
+        draws = seeded_noise(seed, *shape) if noise is None else _on_host(noise)
+        every_noise = torch.tensor(as_noise(draws, len(start), *shape), device=self.device)
+        every_noise = every_noise.expand(len(start), *shape)
+        given = None if task is None else task_id(self.tasks, task)
+
+        parts, size = [], max(1, ROWS_PER_PASS // samples)
+        for first in range(0, len(start), size):
+            rows = slice(first, first + size)
+            ends = (self.scaler(torch.tensor(x[rows], device=self.device)) for x in (start, goal))
+            parts.append(self._sample(next(ends), next(ends), every_noise[rows], given, ddim_steps))
+        scores = torch.cat([part.scores for part in parts])
+        if not scores.isfinite().all():
+            raise PlanningError(
+                "The model's scores are not finite, so there is no plan. Check the features' "
+                "scale, and that training did not diverge."
+            )
+        logits = [part.task_logits for part in parts if part.task_logits is not None]
+        return PlanOutput(torch.cat(logits) if logits else None, scores)
+
+
+def _on_host(values: Tensor | ArrayLike) -> ArrayLike:
+    return values.detach().float().cpu().numpy() if isinstance(values, Tensor) else values

@@ -1,0 +1,45 @@
+"""The noise schedule, the forward process and DDIM."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from mtid_runtime.limits import check_range
+
+
+def cosine_alphas_cumprod(steps: int, s: float = 0.008) -> Tensor:
+    """The cosine schedule of Nichol and Dhariwal, with betas capped at 0.999."""
+    fraction = torch.arange(steps + 1, dtype=torch.float64) / steps
+    curve = torch.cos((fraction + s) / (1 + s) * math.pi / 2) ** 2
+    betas = (1 - curve[1:] / curve[:-1]).clamp(max=0.999)
+    return torch.cumprod(1 - betas, dim=0).float()
+
+
+def add_noise(x0: Tensor, noise: Tensor, alpha_bar: Tensor) -> Tensor:
+    """Eq. 3."""
+    return alpha_bar.sqrt() * x0 + (1 - alpha_bar).sqrt() * noise
+
+
+def ddim_times(diffusion_steps: int, count: int) -> list[int]:
+    """`count` times evenly spaced from 9k down to 0, where k = N // 10; 9k alone for one."""
+    top = 9 * (diffusion_steps // 10)
+    check_range("ddim_steps", count, 1, top + 1)
+    return [round(top - top * index / max(count - 1, 1)) for index in range(count)]
+
+
+def ddim_sample(
+    denoise: Callable[[Tensor, int], Tensor],
+    x: Tensor,
+    times: Sequence[int],
+    alphas_cumprod: Tensor,
+) -> Tensor:
+    """Eq. 4 with eta 0, for a model that predicts x0. The last step returns that x0."""
+    x0 = denoise(x, times[0])
+    for time, following in zip(times, times[1:], strict=False):
+        alpha_bar = alphas_cumprod[time]
+        noise = (x - alpha_bar.sqrt() * x0) / (1 - alpha_bar).sqrt()
+        x = add_noise(x0, noise, alphas_cumprod[following])
+        x0 = denoise(x, following)
+    return x0

@@ -1,0 +1,48 @@
+"""The files of a training run: `X.pt`, `X.pt.resume` and `X.metrics.jsonl`."""
+
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+from mtid.checkpoint import Checkpoint, check_checkpoint_output, load_checkpoint, save_checkpoint
+from mtid_runtime.atomic import check_output, starts_with, write_bytes
+from mtid_runtime.errors import MtidWarning, TrainingError
+from mtid_runtime.terminal import log
+
+
+class RunFiles:
+    def __init__(self, out: Path) -> None:
+        check_checkpoint_output(out)
+        self.checkpoint = out
+        self.resume = out.with_name(f"{out.name}.resume")
+        self.metrics = out.with_suffix(".metrics.jsonl")
+        check_checkpoint_output(self.resume)
+        check_output(self.metrics, starts_with(b'{"stage": '), "a metrics log")
+
+    def saved_state(self, identity: dict[str, Any], resume: bool) -> dict[str, Any] | None:
+        """The state to go on from, if it belongs to the run that `identity` describes."""
+        if not self.resume.exists():
+            if resume:
+                log.info("There is no %s, so training starts from the beginning.", self.resume)
+            return None
+        if not resume:
+            warnings.warn(
+                f"Starting afresh, which replaces {self.resume}. To go on from it instead, "
+                "stop now and add --resume.",
+                MtidWarning,
+                stacklevel=2,
+            )
+            return None
+        state = load_checkpoint(self.resume).training or {}
+        for key, value in identity.items():
+            if (saved := state.get("identity", {}).get(key)) != value:
+                raise TrainingError(
+                    f"Cannot resume from {self.resume}: its {key} was {saved!r}, and is now "
+                    f"{value!r}. Repeat the original command, or leave out --resume."
+                )
+        return state
+
+    def save_progress(self, checkpoint: Checkpoint, metrics: list[dict[str, Any]]) -> None:
+        save_checkpoint(checkpoint, self.resume)
+        write_bytes(self.metrics, "".join(json.dumps(row) + "\n" for row in metrics).encode())

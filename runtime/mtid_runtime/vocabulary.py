@@ -1,0 +1,40 @@
+"""Rules about tasks, steps and sizes that checkpoints and bundles share."""
+
+import difflib
+import unicodedata
+from collections.abc import Sequence
+
+from mtid_runtime.errors import InputError
+from mtid_runtime.limits import check_horizon
+from mtid_runtime.observations import OBSERVATION_SECONDS
+
+
+def check_sizes(
+    horizon: int,
+    observation_dim: int,
+    tasks: Sequence[str],
+    steps: Sequence[str],
+    task_mask: Sequence[Sequence[int]],
+) -> None:
+    """Raise ValueError unless these describe a possible planner."""
+    check_horizon(horizon)
+    if observation_dim < 1 or observation_dim % OBSERVATION_SECONDS:
+        raise ValueError(f"observation_dim must be a positive multiple of 3, not {observation_dim}")
+    if not steps:
+        raise ValueError("steps must not be empty")
+    if len(task_mask) != len(tasks) or any(not 0 <= i < len(steps) for m in task_mask for i in m):
+        raise ValueError("task_mask must list known step ids for each task")
+
+
+def task_id(tasks: Sequence[str], name: str) -> int:
+    """The id of a task that a user named."""
+    if not tasks:
+        raise InputError("This model plans without tasks. Leave the task out.")
+    for spelling in (name, unicodedata.normalize("NFC", str(name))):
+        if isinstance(name, str) and spelling in tasks:
+            return tasks.index(spelling)
+    shown = tasks if len(tasks) <= 20 else difflib.get_close_matches(str(name), tasks, 5, 0)
+    raise InputError(
+        f"Unknown task {name!r}. {'Known' if shown is tasks else 'The closest'} tasks: "
+        f"{', '.join(map(repr, shown))}."
+    )
