@@ -79,7 +79,7 @@ def publish(path: Path) -> Iterator[Path]:
         ) from error
 
 
-def write_bytes(path: Path, content: bytes | memoryview) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with publish(path) as draft:
         draft.write_bytes(content)
 

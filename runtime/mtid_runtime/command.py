@@ -4,6 +4,7 @@ import io
 import logging
 import sys
 import warnings
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
@@ -13,6 +14,8 @@ from mtid_runtime.extras import missing_extra
 from mtid_runtime.terminal import log, notify
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+BundleArgument = Annotated[Path, typer.Argument(help="A folder written by mtid-export.")]
+BackendOption = Annotated[str, typer.Option(help="auto, onnxruntime or tensorrt.")]
 
 
 class _Notices(logging.Handler):

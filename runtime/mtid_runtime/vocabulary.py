@@ -26,12 +26,12 @@ def check_sizes(
         raise ValueError("task_mask must list known step ids for each task")
 
 
-def task_id(tasks: Sequence[str], name: str) -> int:
+def task_id(tasks: Sequence[str], name: object) -> int:
     """The id of a task that a user named."""
     if not tasks:
         raise InputError("This model plans without tasks. Leave the task out.")
-    for spelling in (name, unicodedata.normalize("NFC", str(name))):
-        if isinstance(name, str) and spelling in tasks:
+    for spelling in (name, unicodedata.normalize("NFC", name)) if isinstance(name, str) else ():
+        if spelling in tasks:
             return tasks.index(spelling)
     shown = tasks if len(tasks) <= 20 else difflib.get_close_matches(str(name), tasks, 5, 0)
     raise InputError(

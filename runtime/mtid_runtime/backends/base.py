@@ -1,0 +1,117 @@
+"""What back ends share: filling buffers, splitting large requests, and one caller at a time."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+
+from mtid_runtime.arrays import Array, Floats, Ints
+from mtid_runtime.backends.program import build_program
+from mtid_runtime.errors import PlanningError
+from mtid_runtime.manifest import Manifest, Precision
+
+_Self = TypeVar("_Self", bound="Backend")
+
+
+class Answer(NamedTuple):
+    task_logits: Floats | None  # (queries, C)
+    scores: Floats  # (queries, samples, T, A)
+
+
+class Backend(ABC):
+    """A subclass allocates `_host`: the program's inputs and outputs, each `max_rows` long."""
+
+    name: ClassVar[str]
+    device: str
+    _host: dict[str, Array]
+
+    def __init__(self, manifest: Manifest, precision: Precision, max_rows: int) -> None:
+        self.manifest, self.precision, self.max_rows = manifest, precision, max_rows
+        self.reason = "asked for by name"
+        self.program = build_program(manifest)
+        self._lock = threading.RLock()
+        self._closed = False
+
+    @abstractmethod
+    def _execute(self, queries: int, rows: int, with_once: bool) -> None:
+        """Run the program on the first rows of the host inputs, and fill the host outputs."""
+
+    @abstractmethod
+    def _read(self, buffer: str) -> Array:
+        """The first row of any of the program's buffers."""
+
+    @abstractmethod
+    def _encode(self, pixels: Floats) -> Floats: ...
+
+    @abstractmethod
+    def _release(self) -> None: ...
+
+    def run(self, start: Floats, goal: Floats, noise: Floats, tasks: Ints | None = None) -> Answer:
+        """Plan (queries, O) from noise (queries, samples, T, A). A task of -1 is predicted."""
+        queries, samples = noise.shape[:2]
+        scores = np.empty(noise.shape, np.float32)
+        has_tasks = bool(self.manifest.tasks)
+        logits = np.empty((queries, len(self.manifest.tasks)), np.float32) if has_tasks else None
+        per_pass = max(1, self.max_rows // samples) if self.program.loop else self.max_rows
+        for first in range(0, queries, per_pass):
+            part, count = slice(first, first + per_pass), min(per_pass, queries - first)
+            with self._exclusive():
+                host = self._host
+                host["start"][:count], host["goal"][:count] = start[part], goal[part]
+                if logits is None:
+                    self._execute(count, count, with_once=True)
+                    scores[part] = host["scores"][:count, None]
+                    continue
+                given = -1 if tasks is None else tasks[part, None]
+                host["given_task"][:count] = np.arange(logits.shape[1]) == given
+                self._sample(noise[part], scores[part])
+                logits[part] = host["task_logits"][:count]
+        return Answer(logits, scores)
+
+    def trace(self, start: Floats, goal: Floats, noise: Floats) -> dict[str, Array]:
+        """Plan one query from noise (1, T, A), and return what each graph produced."""
+        with self._exclusive():
+            self.run(start[None], goal[None], noise[None])
+            produced = {"task_logits", "condition", "scores"} & set(self.program.buffers)
+            return {buffer: self._read(buffer) for buffer in produced}
+
+    def encode(self, pixels: Floats) -> Floats:
+        """Features (inputs, width) of at most one observation's images or clips."""
+        with self._exclusive():
+            return self._encode(pixels)
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._closed, self._host = True, {}
+                self._release()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _sample(self, noise: Floats, scores: Floats) -> None:
+        """Denoise every sample. Passes after the first reuse its classifier and interpolation."""
+        for first in range(0, noise.shape[1], self.max_rows):
+            part = slice(first, first + self.max_rows)
+            queries, samples, *_ = shape = noise[:, part].shape
+            rows = queries * samples
+            self._host["noise"][:rows].reshape(shape)[:] = noise[:, part]
+            self._host["query"][:rows] = np.arange(rows) // samples
+            self._execute(queries, rows, with_once=first == 0)
+            scores[:, part] = self._host["scores"][:rows].reshape(shape)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise PlanningError("The planner is closed. Load it again with Planner.load.")
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        with self._lock:
+            self._check_open()
+            yield

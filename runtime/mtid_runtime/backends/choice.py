@@ -1,0 +1,55 @@
+"""Open the back end that was asked for, or the best one that can run."""
+
+import warnings
+
+from mtid_runtime.backends.base import Backend
+from mtid_runtime.backends.onnx_runtime import OnnxRuntimeBackend
+from mtid_runtime.backends.tensorrt import TensorRTBackend, why_unavailable
+from mtid_runtime.bundle import Bundle
+from mtid_runtime.errors import BackendError, InputError, MtidWarning
+from mtid_runtime.manifest import Precision
+from mtid_runtime.terminal import log
+
+# What each back end runs, its default first.
+PRECISIONS: dict[str, tuple[Precision, ...]] = {
+    "onnxruntime": ("fp32", "int8", "fp16"),
+    "tensorrt": ("fp16", "fp32"),
+}
+
+
+def open_backend(
+    bundle: Bundle, name: str = "auto", precision: str | None = None, threads: int | None = None
+) -> Backend:
+    """A back end asked for by name runs or fails. Only `auto` falls back, and it says why."""
+    if name == "auto":
+        backend = _open_best(bundle, precision, threads)
+        log.info("Using %s in %s: %s", backend.name, backend.precision, backend.reason)
+        return backend
+    if name not in PRECISIONS:
+        raise InputError(f"There is no back end {name!r}; choose auto, {' or '.join(PRECISIONS)}.")
+    chosen = bundle.choose_precision(precision, PRECISIONS[name])
+    if name == "onnxruntime":
+        return OnnxRuntimeBackend(bundle.manifest, bundle.graph_paths(chosen), chosen, threads)
+    if reason := why_unavailable():
+        raise BackendError(
+            f"The tensorrt back end cannot run here. {reason} To plan on the CPU, use the "
+            "onnxruntime back end."
+        )
+    return TensorRTBackend(bundle, chosen)
+
+
+def _open_best(bundle: Bundle, precision: str | None, threads: int | None) -> Backend:
+    wanted = {precision} if precision else set(bundle.manifest.precisions)
+    reason = why_unavailable() if wanted & set(PRECISIONS["tensorrt"]) else "INT8 is for the CPU."
+    if reason is None:
+        try:
+            backend = open_backend(bundle, "tensorrt", precision)
+        except BackendError as error:
+            reason = str(error)
+            warnings.warn(f"There is a GPU, but planning on the CPU. {error}", MtidWarning, 4)
+        else:
+            backend.reason = f"{backend.device} has up-to-date engines."
+            return backend
+    backend = open_backend(bundle, "onnxruntime", precision, threads)
+    backend.reason = reason
+    return backend

@@ -1,0 +1,117 @@
+"""Everything that touches pycuda: the primary context, one stream, and memory."""
+
+import importlib
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from mtid_runtime.arrays import Array
+from mtid_runtime.errors import BackendError
+
+ALIGNMENT = 256
+_NON_BLOCKING = 1  # so that work on the default stream cannot stall or break a capture
+
+Layout = Mapping[str, tuple[tuple[int, ...], str]]  # shape and dtype by buffer
+
+
+class Gpu:
+    """Device 0 and its primary context, which PyTorch and TensorRT share."""
+
+    def __init__(self, driver: Any) -> None:
+        self.driver = driver
+        try:
+            driver.init()
+            device = driver.Device(0)
+            major, minor = device.compute_capability()
+            self.name = f"{device.name()} (SM {major}.{minor})"
+            # Held for the life of the process: pycuda's detach() leaves a primary context pushed.
+            self._context = device.retain_primary_context()
+        except driver.Error as error:
+            raise BackendError(f"CUDA finds no usable GPU ({error}).") from None
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Make the context current in the calling thread, and turn CUDA's errors into ours."""
+        try:
+            self._context.push()
+            try:
+                yield
+            finally:
+                self._context.pop()
+        except self.driver.Error as error:
+            raise BackendError(f"CUDA failed on {self.name}: {error}") from None
+
+
+def open_gpu() -> Gpu:
+    try:
+        return _gpu(importlib.import_module("pycuda.driver"))
+    except ModuleNotFoundError:
+        raise BackendError(
+            'pycuda is not installed; on a machine with a GPU, run: pip install ".[jetson]".'
+        ) from None
+    except ImportError as error:
+        raise BackendError(f"pycuda cannot load the CUDA driver ({error}).") from None
+
+
+_gpu = cache(Gpu)
+
+
+class Stream:
+    """One stream and the memory that it works on. Use it inside `Gpu.current`."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.driver = gpu.driver
+        self.raw = gpu.driver.Stream(_NON_BLOCKING)
+        self.handle = int(self.raw.handle)
+        self._allocations: list[Any] = []
+
+    def allocate_device(self, size: int) -> int:
+        self._allocations.append(self.driver.mem_alloc(size))
+        return int(self._allocations[-1])
+
+    def allocate_pinned(self, size: int) -> Array:
+        array: Array = self.driver.pagelocked_empty(size, np.uint8)
+        self._allocations.append(array.base)
+        array[:] = 0
+        return array
+
+    def synchronize(self) -> None:
+        self.raw.synchronize()
+
+    def drain(self) -> None:
+        """Wait for whatever is still queued after a failure, which has been reported already."""
+        with suppress(self.driver.Error):
+            self.raw.synchronize()
+
+    def close(self) -> None:
+        while self._allocations:
+            self._allocations.pop().free()
+        self.raw = None  # pycuda destroys a stream with its last reference
+
+
+class Block:
+    """Buffers side by side on the device and in pinned memory, so that one copy moves them all."""
+
+    def __init__(self, stream: Stream, layout: Layout) -> None:
+        spans, size = {}, 0
+        for name, (shape, dtype) in layout.items():
+            spans[name] = slice(size, size + math.prod(shape) * np.dtype(dtype).itemsize)
+            size = -(-spans[name].stop // ALIGNMENT) * ALIGNMENT
+        self._stream = stream
+        self._device = stream.allocate_device(size)
+        self._pinned = stream.allocate_pinned(size)
+        self.addresses = {name: self._device + span.start for name, span in spans.items()}
+        self.host = {
+            name: self._pinned[spans[name]].view(dtype).reshape(shape)
+            for name, (shape, dtype) in layout.items()
+        }
+
+    def upload(self) -> None:
+        self._stream.driver.memcpy_htod_async(self._device, self._pinned, self._stream.raw)
+
+    def download(self) -> None:
+        self._stream.driver.memcpy_dtoh_async(self._pinned, self._device, self._stream.raw)

@@ -1,0 +1,166 @@
+"""The records in a bundle's `manifest.json`. docs/formats.md describes them."""
+
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Literal
+
+from mtid_runtime.vision.spec import EncoderSpec
+from mtid_runtime.vocabulary import check_sizes
+
+FORMAT = "mtid-bundle"
+FORMAT_VERSION = 1
+
+Precision = Literal["fp32", "fp16", "int8"]
+GraphName = Literal["classifier", "interpolation", "conditioning", "denoise", "planner", "encoder"]
+
+# The graphs of MTID, of a diffusion model without interpolation, and of Skip-Plan, in run order.
+PIPELINES: tuple[tuple[GraphName, ...], ...] = (
+    ("classifier", "interpolation", "denoise"),
+    ("classifier", "conditioning", "denoise"),
+    ("planner",),
+)
+
+
+def _check_inside(path: str) -> None:
+    parts = PurePosixPath(path)
+    if parts.is_absolute() or ".." in parts.parts or not parts.parts or set(path) & {"\\", "\0"}:
+        raise ValueError(f"files names {path!r}, which is outside the bundle")
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A named axis, always the first, is dynamic: `batch`, or `queries` beside a batch of samples."""
+
+    name: str
+    dtype: Literal["float32", "int32"]
+    shape: tuple[str | int, ...]
+
+    def __post_init__(self) -> None:
+        fixed = self.shape[1:] if self.shape[:1] in (("batch",), ("queries",)) else self.shape
+        if not self.shape or any(isinstance(size, str) or size < 1 for size in fixed):
+            raise ValueError(f"shape must be positive sizes after a batch axis, not {self.shape}")
+
+    @property
+    def dynamic(self) -> bool:
+        return isinstance(self.shape[0], str)
+
+    def sized(self, batch: int, queries: int | None = None) -> tuple[int, ...]:
+        axes = {"batch": batch, "queries": batch if queries is None else queries}
+        return tuple(axes[size] if isinstance(size, str) else size for size in self.shape)
+
+
+@dataclass(frozen=True)
+class GraphFile:
+    path: str
+    weight_bytes: int  # read by one run
+
+    def __post_init__(self) -> None:
+        _check_inside(self.path)
+
+
+@dataclass(frozen=True)
+class GraphSpec:
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    files: dict[Precision, GraphFile]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    alphas_cumprod: tuple[float, ...]
+    times: tuple[int, ...]  # of the DDIM steps, in order
+
+    def __post_init__(self) -> None:
+        if not self.times or any(not 0 <= time < len(self.alphas_cumprod) for time in self.times):
+            raise ValueError("times must be indices into alphas_cumprod")
+        if any(not 0 <= alpha < 1 for alpha in self.alphas_cumprod):
+            raise ValueError("alphas_cumprod must be from 0 to below 1")
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Source:
+    checkpoint: str
+    sha256: str
+    mtid_version: str
+
+
+@dataclass(frozen=True)
+class Verification:
+    """How one precision compares with the untouched PyTorch model. Agreements are in percent."""
+
+    max_abs_error: float | None  # None if a score was not finite
+    plan_agreement: float  # a tie agrees either way
+    identical_plans: float  # no allowance for ties
+    queries: int
+    plans: int
+    min_agreement: float
+    passed: bool
+    computed_on: str
+    kept_in_fp32: tuple[str, ...] = ()
+    encoder_cosine: float | None = None
+
+
+@dataclass(frozen=True)
+class StepSearch:
+    """The evidence behind `--ddim-steps auto`."""
+
+    min_agreement: float
+    plans: int
+    agreement: tuple[float, ...]  # with the ten-step plans, for 1, 2, ... steps
+    samples: int
+    distinct_plans: float  # mean over queries, among `samples` samples
+    distinct_plans_at_ten: float
+
+
+@dataclass(frozen=True)
+class Manifest:
+    model: str
+    horizon: int
+    observation_dim: int
+    window: str
+    feature_rms: float | None
+    tasks: tuple[str, ...]
+    steps: tuple[str, ...]
+    task_mask: tuple[tuple[int, ...], ...]
+    schedule: Schedule | None
+    encoder: EncoderSpec | None
+    graphs: dict[GraphName, GraphSpec]
+    source: Source
+    verification: dict[Precision, Verification]
+    step_search: StepSearch | None
+    files: dict[str, StoredFile]
+
+    def __post_init__(self) -> None:
+        check_sizes(self.horizon, self.observation_dim, self.tasks, self.steps, self.task_mask)
+        for path in self.files:
+            _check_inside(path)
+        if set(self.graphs) - {"encoder"} not in map(set, PIPELINES):
+            raise ValueError(f"graphs {', '.join(self.graphs)} do not make a planner")
+        if ("denoise" in self.graphs) != (self.schedule is not None):
+            raise ValueError("schedule must be given if, and only if, there is a denoise graph")
+        if ("encoder" in self.graphs) != (self.encoder is not None):
+            raise ValueError("encoder must be given if, and only if, there is an encoder graph")
+
+    @property
+    def pipeline(self) -> tuple[GraphName, ...]:
+        return next(names for names in PIPELINES if all(name in self.graphs for name in names))
+
+    @property
+    def precisions(self) -> tuple[Precision, ...]:
+        return tuple(self.graphs[self.pipeline[0]].files)
+
+    @property
+    def ddim_steps(self) -> int:
+        """Runs of the last graph in one plan."""
+        return len(self.schedule.times) if self.schedule else 1
+
+    def weight_bytes(self, precision: Precision) -> int:
+        """Bytes of weights that one plan reads."""
+        *once, last = (self.graphs[name].files[precision].weight_bytes for name in self.pipeline)
+        return sum(once) + last * self.ddim_steps

@@ -1,0 +1,145 @@
+"""The planner that a robot calls."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mtid_runtime.arrays import Floats
+from mtid_runtime.backends.base import Backend
+from mtid_runtime.backends.choice import open_backend
+from mtid_runtime.bundle import Bundle
+from mtid_runtime.errors import InputError, PlanningError
+from mtid_runtime.limits import check_samples, check_seed
+from mtid_runtime.noise import seeded_noise
+from mtid_runtime.observations import as_noise, as_observation, as_queries, warn_if_off_scale
+from mtid_runtime.plan import Alternative, Plan
+from mtid_runtime.vision.observer import Observer
+from mtid_runtime.vocabulary import task_id
+from mtid_runtime.voting import rank_plans
+
+_ROWS_PER_CALL = 256
+
+
+class Planner:
+    """Names the steps between two observations. Any number of threads may share one."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.manifest = backend.manifest
+        self.backend: str = backend.name
+        self.precision: str = backend.precision
+        self.backend_reason = backend.reason
+        self._noise = lru_cache(maxsize=1)(seeded_noise)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | Path,
+        backend: str = "auto",
+        precision: str | None = None,
+        *,
+        threads: int | None = None,
+    ) -> "Planner":
+        """Check a bundle, load it and warm it up. `threads` limits the CPU back end."""
+        return cls(open_backend(Bundle.open(path), backend, precision, threads))
+
+    @property
+    def vision(self) -> Observer:
+        """Turns frames, clips and pictures into observations, if the bundle has an encoder."""
+        return Observer(self.manifest, self._backend.encode)
+
+    def plan(
+        self,
+        start: ArrayLike,
+        goal: ArrayLike,
+        *,
+        seed: int = 0,
+        task: str | None = None,
+        samples: int = 1,
+        noise: ArrayLike | None = None,
+    ) -> Plan:
+        """Plan from two observations, each O values or three rows of O/3.
+
+        `task` replaces the predicted task. `noise`, (T, A) or (samples, T, A) before masking,
+        replaces the seed's. Of several samples, the most frequent plan wins.
+        """
+        width = self.manifest.observation_dim
+        starts = as_observation(start, width, "start")[None]
+        goals = as_observation(goal, width, "goal")[None]
+        return self._plan(starts, goals, seed, [task], samples, noise)[0]
+
+    def plan_batch(
+        self,
+        starts: ArrayLike,
+        goals: ArrayLike,
+        *,
+        seed: int = 0,
+        task: str | Sequence[str | None] | None = None,
+        samples: int = 1,
+        noise: ArrayLike | None = None,
+    ) -> list[Plan]:
+        """What `plan` gives for each query. `task` and `noise` may have one entry per query."""
+        start, goal = as_queries(starts, goals, self.manifest.observation_dim)
+        each = isinstance(task, list | tuple | np.ndarray)
+        tasks: Sequence[object] = task if each and task is not None else [task] * len(start)
+        if len(tasks) != len(start):
+            raise InputError(f"Got {len(tasks)} tasks for {len(start)} queries; give one for each.")
+        return self._plan(start, goal, seed, tasks, samples, noise)
+
+    def close(self) -> None:
+        """Free the back end, once any plan under way has finished."""
+        self._backend.close()
+
+    def __enter__(self) -> "Planner":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _plan(
+        self,
+        start: Floats,
+        goal: Floats,
+        seed: int,
+        tasks: Sequence[object],
+        samples: int,
+        noise: ArrayLike | None,
+    ) -> list[Plan]:
+        manifest = self.manifest
+        shape = (check_samples(samples), manifest.horizon, len(manifest.steps))
+        seed = check_seed(seed)
+        draws = self._noise(seed, *shape) if noise is None else as_noise(noise, len(start), *shape)
+        draws = np.broadcast_to(draws, (len(start), *shape)) if len(start) else draws
+        given = np.array([-1 if task is None else task_id(manifest.tasks, task) for task in tasks])
+        warn_if_off_scale(start, manifest.feature_rms, "the start")
+        warn_if_off_scale(goal, manifest.feature_rms, "the goal")
+
+        plans, size = [], max(1, _ROWS_PER_CALL // samples)
+        for first in range(0, len(start), size):
+            rows = slice(first, first + size)
+            logits, scores = self._backend.run(start[rows], goal[rows], draws[rows], given[rows])
+            for index, task in enumerate(given[rows].tolist()):
+                own_logits = None if logits is None else logits[index].copy()
+                plans.append(self._decode(scores[index], own_logits, task))
+        return plans
+
+    def _decode(self, scores: Floats, logits: Floats | None, given: int) -> Plan:
+        """One query's plan from its samples' scores, (samples, T, A)."""
+        if not (np.isfinite(scores).all() and (logits is None or np.isfinite(logits).all())):
+            advice = ", or plan with precision fp32" if self.precision != "fp32" else ""
+            raise PlanningError(
+                f"The scores are not finite, so there is no plan. Check the features' scale{advice}."
+            )
+        names, ranked = self.manifest.steps, rank_plans(scores.argmax(axis=2))
+        alternatives = [
+            Alternative([names[i] for i in plan.step_ids], list(plan.step_ids), plan.share)
+            for plan in ranked
+        ]
+        task = None
+        if logits is not None:
+            task = self.manifest.tasks[given if given >= 0 else int(logits.argmax())]
+        best, best_scores = alternatives[0], scores[ranked[0].first_sample].copy()
+        return Plan(task, list(best.steps), list(best.step_ids), best_scores, logits, alternatives)

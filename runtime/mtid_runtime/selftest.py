@@ -1,0 +1,78 @@
+"""Replay a bundle's stored queries against PyTorch's stored answers, graph by graph."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mtid_runtime.agreement import FP32_TOLERANCE, plans_agree
+from mtid_runtime.arrays import Floats
+from mtid_runtime.backends.base import Backend
+from mtid_runtime.bundle import SELFTEST, Bundle
+from mtid_runtime.manifest import Precision
+from mtid_runtime.vision.pixels import probe_inputs
+
+# Root-mean-square error over the answer's own. Rounding stays well below; a wrong kernel does not.
+_TOLERANCE: dict[Precision, float] = {"fp32": FP32_TOLERANCE, "fp16": 0.05, "int8": 0.25}
+_ANSWER_OF_GRAPH = {
+    "classifier": "task_logits",
+    "interpolation": "condition",
+    "conditioning": "condition",
+    "denoise": "scores",
+    "planner": "scores",
+    "encoder": "features",
+}
+
+
+@dataclass(frozen=True)
+class GraphCheck:
+    graph: str
+    relative_error: float | None  # None if a value was not finite
+    tolerance: float
+    passed: bool
+
+
+@dataclass(frozen=True)
+class SelfTest:
+    passed: bool
+    first_divergence: str | None
+    plan_agreement: float
+    queries: int
+    graphs: list[GraphCheck]
+
+    def verdict(self) -> str:
+        if self.passed:
+            return f"Self-test passed: {self.queries} stored queries give PyTorch's answers."
+        return f"Self-test failed: {self.first_divergence} is the first graph that diverges."
+
+
+def run_selftest(bundle: Bundle, backend: Backend) -> SelfTest:
+    with np.load(bundle.root / SELFTEST) as file:
+        stored = dict(file)
+    start, goal, noise = stored["start"], stored["goal"], stored["noise"][:, None]
+    # Alone and in a batch, since TensorRT runs the two through different execution contexts.
+    alone = [backend.trace(*query) for query in zip(start, goal, noise, strict=True)]
+    found = {name: [np.stack([trace[name] for trace in alone])] for name in alone[0]}
+    found["scores"].append(backend.run(start, goal, noise).scores[:, 0])
+    graphs = list(bundle.manifest.pipeline)
+    if spec := bundle.manifest.encoder:
+        found["features"] = [backend.encode(probe_inputs(spec.preprocessing))]
+        graphs.append("encoder")
+
+    agreement = 100 * float(np.mean([plans_agree(stored["scores"], s) for s in found["scores"]]))
+    required = bundle.manifest.verification[backend.precision].min_agreement
+    checks, tolerance = [], _TOLERANCE[backend.precision]
+    for graph in graphs:
+        name = _ANSWER_OF_GRAPH[graph]
+        error = _relative_error(stored[name], np.stack(found[name]))
+        passed = error is not None and error <= tolerance
+        passed &= name != "scores" or agreement >= required
+        checks.append(GraphCheck(graph, error, tolerance, passed))
+    first = next((check.graph for check in checks if not check.passed), None)
+    return SelfTest(first is None, first, agreement, len(start), checks)
+
+
+def _relative_error(answer: Floats, found: Floats) -> float | None:
+    if not np.isfinite(found).all():
+        return None
+    squared_error = np.mean(np.square(found.astype(np.float64) - answer))
+    return float(np.sqrt(squared_error / max(float(np.mean(np.square(answer))), 1e-6)))
