@@ -1,0 +1,120 @@
+"""`mtid-export`."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Literal, cast
+
+import typer
+
+from mtid_export.engines.build import BuildReport, build_engines
+from mtid_export.engines.cli import finish_build, print_build
+from mtid_runtime.backends.engine_store import EngineStore
+from mtid_runtime.backends.tensorrt import current_platform
+from mtid_runtime.backends.trt_library import load_tensorrt
+from mtid_runtime.bundle import Bundle
+from mtid_runtime.command import JsonFlag, new_app, run
+from mtid_runtime.errors import BackendError, EngineError, InputError
+from mtid_runtime.manifest import Precision
+from mtid_runtime.terminal import command_line, notify, print_json, say
+
+app = new_app()
+
+
+@app.command()
+def export(
+    ckpt: Annotated[Path, typer.Option(help="A checkpoint from mtid train or mtid import.")],
+    out: Annotated[Path | None, typer.Option(help="Default: the checkpoint's name.")] = None,
+    precision: Annotated[
+        list[str] | None, typer.Option(help="fp32, fp16 or int8; repeatable. Default: fp32, fp16.")
+    ] = None,
+    data: Annotated[Path | None, typer.Option(help="Verify on its training split.")] = None,
+    ddim_steps: Annotated[str, typer.Option(metavar="N|auto", help="Denoising steps.")] = "10",
+    min_agreement: Annotated[
+        float | None, typer.Option(help="Percent of plans to keep. Default: 99; 97 for int8.")
+    ] = None,
+    encoder: Annotated[str | None, typer.Option(help="The encoder's folder, if it moved.")] = None,
+    engines: Annotated[bool, typer.Option(help="Build engines if TensorRT is installed.")] = True,
+    as_json: JsonFlag = False,
+) -> None:
+    """Turn a checkpoint into a verified bundle of ONNX graphs and TensorRT engines."""
+    from mtid_export.export import DEFAULT_PRECISIONS, export_bundle
+
+    bundle = export_bundle(
+        ckpt,
+        out,
+        precisions=cast(list[Precision], precision) or DEFAULT_PRECISIONS,
+        data=data,
+        ddim_steps=_parse_steps(ddim_steps),
+        min_agreement=min_agreement,
+        encoder=encoder,
+    )
+    if not as_json:
+        _print_bundle(bundle)
+    report = _build_if_possible(bundle, engines, notify if as_json else say)
+    if as_json:
+        manifest = dataclasses.asdict(bundle.manifest)
+        print_json(
+            {
+                "bundle": str(bundle.root),
+                "ddim_steps": bundle.manifest.ddim_steps,
+                "verification": manifest["verification"],
+                "step_search": manifest["step_search"],
+                "build": report and dataclasses.asdict(report),
+            }
+        )
+    else:
+        if report:
+            print_build(report)
+        ends = ("--start", "start.npy", "--goal", "goal.npy")
+        say(f"Next: {command_line('mtid-plan', bundle.root, *ends)}")
+    if report:
+        finish_build(report)
+
+
+def _parse_steps(text: str) -> int | Literal["auto"]:
+    if text == "auto":
+        return "auto"
+    if not text.isdecimal() or int(text) < 1:
+        raise InputError(f"--ddim-steps must be a positive whole number or auto, not {text!r}.")
+    return int(text)
+
+
+def _print_bundle(bundle: Bundle) -> None:
+    from mtid_export.verification import describe
+
+    manifest = bundle.manifest
+    say(f"Wrote {bundle.root} ({', '.join(manifest.graphs)}), verified against PyTorch:")
+    for precision, result in manifest.verification.items():
+        say(f"  {describe(precision, result)}")
+    if search := manifest.step_search:
+        say(
+            f"DDIM steps: {manifest.ddim_steps}, which keeps {search.agreement[-1]:.1f}% of the "
+            f"ten-step plans. Distinct plans in {search.samples} samples: "
+            f"{search.distinct_plans:.2f}, against {search.distinct_plans_at_ten:.2f}."
+        )
+
+
+def _build_if_possible(
+    bundle: Bundle, wanted: bool, tell: Callable[[str], None]
+) -> BuildReport | None:
+    precisions = bundle.manifest.precisions
+    if not {"fp16", "fp32"} & set(precisions):
+        tell("No engine was built: INT8 is for the CPU.")
+        return None
+    command = EngineStore(bundle, "fp16" if "fp16" in precisions else "fp32").build_command()
+    try:
+        if not wanted or "fp16" not in precisions:
+            raise BackendError("FP16 engines were not asked for.")
+        current_platform(load_tensorrt())
+    except BackendError as reason:
+        tell(f"No engine was built. {reason} Copy the bundle to the robot and run: {command}")
+        return None
+    try:
+        return build_engines(bundle)
+    except BackendError as error:
+        raise EngineError(f"{error} The bundle is whole; to try again, run: {command}") from None
+
+
+def main() -> None:
+    run(app)

@@ -1,0 +1,31 @@
+"""Decide whether a bundle may replace what is at its path."""
+
+import re
+from pathlib import Path
+
+from mtid_runtime.atomic import check_output, starts_with
+from mtid_runtime.bundle import MANIFEST
+from mtid_runtime.errors import OutputError
+from mtid_runtime.manifest import FORMAT
+
+_GRAPH = r"(classifier|interpolation|conditioning|denoise|planner|encoder)\.(fp32|fp16|int8)"
+_OUR_FILES = re.compile(
+    rf"manifest\.json|selftest\.npz|{_GRAPH}\.onnx(\.data)?"
+    rf"|engines(/({_GRAPH}\.(json|\w+\.engine)|timing\.\w+\.cache|\..*\.partial(/.*)?))?"
+)
+
+
+def check_bundle_output(out: Path) -> None:
+    """Allow nothing, an empty folder, or a bundle, even a damaged one, with only our files in it."""
+    has_manifest = starts_with(FORMAT.encode(), within=64)
+
+    def is_ours(path: Path) -> bool:
+        return path.is_dir() and (has_manifest(path / MANIFEST) or not any(path.iterdir()))
+
+    check_output(out, is_ours, "a bundle")
+    for path in out.rglob("*"):
+        if not _OUR_FILES.fullmatch(path.relative_to(out).as_posix()):
+            raise OutputError(
+                f"{path} was not written by MTID and would be lost, so {out} was left alone. "
+                "Move it out of the bundle, or choose another path."
+            )

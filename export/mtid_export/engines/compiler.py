@@ -1,0 +1,109 @@
+"""Compile one ONNX graph with TensorRT 8.6, 10, 11 or TensorRT-RTX."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mtid_export.engines.marks import keeps_fp32
+from mtid_runtime.backends.trt_library import TensorRT
+from mtid_runtime.errors import EngineError
+from mtid_runtime.manifest import GraphSpec, Precision
+
+# All that TensorRT says when a reshape has a batch size baked in; the build still succeeds.
+_BAKED_BATCH_WARNING = "not self-consistent"
+
+
+class Compiled(NamedTuple):
+    engine: bytes
+    timing_cache: bytes
+
+
+@dataclass(frozen=True)
+class Compiler:
+    trt: TensorRT
+    precision: Precision
+    workspace_bytes: int
+
+    def compile(
+        self, path: Path, spec: GraphSpec, batches: tuple[int, int], timing_cache: bytes = b""
+    ) -> Compiled:
+        """`batches` are the usual and the largest batch; the smallest is 1."""
+        api, logger = self.trt.api, self.trt.logger
+        self.trt.messages.clear()
+        builder = self._check(api.Builder(logger), "make a builder")
+        network = self._check(builder.create_network(self._network_flags()), "make a network")
+        parser = api.OnnxParser(network, logger)  # owns the weights, so it outlives the build
+        if not parser.parse_from_file(str(path)):
+            self.trt.messages.extend(str(parser.get_error(i)) for i in range(parser.num_errors))
+            self._check(None, f"parse {path}")
+        config = self._check(builder.create_builder_config(), "make a builder configuration")
+        self._configure(config, network)
+        profile = self._check(builder.create_optimization_profile(), "make a profile")
+        for tensor in spec.inputs:
+            if tensor.dynamic:
+                profile.set_shape(tensor.name, *(tensor.sized(rows) for rows in (1, *batches)))
+        self._check(config.add_optimization_profile(profile) >= 0, f"add a profile for {path}")
+        self._check_batch_axis(path, spec, network)
+        cache = self._attach_cache(config, timing_cache)
+        engine = self._check(builder.build_serialized_network(network, config), f"build {path}")
+        self._check_batch_axis(path, spec, network)
+        return Compiled(bytes(engine), bytes(self._check(cache.serialize(), "save its timings")))
+
+    @property
+    def _weakly_typed(self) -> bool:
+        return not self.trt.portable and self.trt.release < (10, 0)
+
+    def _network_flags(self) -> int:
+        name = "EXPLICIT_BATCH" if self._weakly_typed else "STRONGLY_TYPED"
+        flag = getattr(self.trt.api.NetworkDefinitionCreationFlag, name, None)
+        return 0 if flag is None else 1 << int(flag)
+
+    def _configure(self, config: Any, network: Any) -> None:
+        api = self.trt.api
+        config.set_memory_pool_limit(api.MemoryPoolType.WORKSPACE, self.workspace_bytes)
+        config.clear_flag(api.BuilderFlag.TF32)  # which would give FP32 products FP16's mantissa
+        config.max_aux_streams = 0
+        if not self._weakly_typed:
+            return
+        # The runtime has two contexts on one profile, which later releases allow by default.
+        config.set_preview_feature(api.PreviewFeature.PROFILE_SHARING_0806, True)
+        if self.precision == "fp16":
+            config.set_flag(api.BuilderFlag.FP16)
+            config.set_flag(api.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+            for index in range(network.num_layers):
+                self._pin_to_fp32(network.get_layer(index))
+
+    def _pin_to_fp32(self, layer: Any) -> None:
+        """Under weak typing, the graph's casts are only hints."""
+        api = self.trt.api
+        marked = layer.type == api.LayerType.NORMALIZATION or keeps_fp32(layer.name)
+        tensors = [layer.get_input(i) for i in range(layer.num_inputs)]
+        tensors += [layer.get_output(i) for i in range(layer.num_outputs)]
+        if marked and all(tensor is None or tensor.dtype == api.float32 for tensor in tensors):
+            layer.precision = api.float32
+            for index in range(layer.num_outputs):
+                layer.set_output_type(index, api.float32)
+
+    def _attach_cache(self, config: Any, stored: bytes) -> Any:
+        """The stored timing cache, or a new one if TensorRT will not have it."""
+        cache = config.create_timing_cache(stored)
+        if cache is None or not config.set_timing_cache(cache, False):
+            cache = self._check(config.create_timing_cache(b""), "make a timing cache")
+            self._check(config.set_timing_cache(cache, False), "use a timing cache")
+        return cache
+
+    def _check_batch_axis(self, path: Path, spec: GraphSpec, network: Any) -> None:
+        tensors = [network.get_input(i) for i in range(network.num_inputs)]
+        tensors += [network.get_output(i) for i in range(network.num_outputs)]
+        dynamic = {tensor.name for tensor in spec.inputs + spec.outputs if tensor.dynamic}
+        signs = [
+            f"{t.name} is {t.shape}" for t in tensors if t.name in dynamic and t.shape[0] != -1
+        ]
+        signs += [message for message in self.trt.messages if _BAKED_BATCH_WARNING in message]
+        if signs:
+            raise EngineError(
+                f"{path} has a batch size baked in ({signs[0]}). Export it with a dynamic batch axis."
+            )
+
+    def _check(self, result: Any, action: str) -> Any:
+        return self.trt.check(result, action, EngineError)

@@ -1,0 +1,180 @@
+"""Export a checkpoint as a bundle, which appears only once every precision has been verified."""
+
+import dataclasses
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import numpy as np
+
+from mtid.checkpoint import load_checkpoint
+from mtid.models.base import DDIM_STEPS, PlannerModel
+from mtid.models.diffusion_planner import DiffusionPlanner
+from mtid_export.destination import check_bundle_output
+from mtid_export.encoder import ExportedEncoder, export_encoder
+from mtid_export.graphs.models import model_graphs
+from mtid_export.precision.lowering import FALLBACKS, lower, scopes_in
+from mtid_export.step_search import search_steps
+from mtid_export.stored_answers import stored_answers
+from mtid_export.verification import (
+    Queries,
+    checking_backend,
+    compare,
+    describe,
+    reference_answers,
+    training_queries,
+)
+from mtid_runtime.agreement import MIN_AGREEMENT, MIN_ENCODER_COSINE, lowest_cosine
+from mtid_runtime.atomic import publish
+from mtid_runtime.bundle import SELFTEST, Bundle, write_manifest
+from mtid_runtime.checksums import sha256_of
+from mtid_runtime.errors import ExportError, InputError
+from mtid_runtime.manifest import (
+    GraphFile,
+    GraphSpec,
+    Manifest,
+    Precision,
+    Schedule,
+    Source,
+    StoredFile,
+    Verification,
+)
+from mtid_runtime.terminal import log
+
+DEFAULT_PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16")
+_AUTO_AGREEMENT = 99.0
+
+
+def export_bundle(
+    checkpoint: str | Path,
+    out: str | Path | None = None,
+    *,
+    precisions: Sequence[Precision] = DEFAULT_PRECISIONS,
+    data: str | Path | None = None,
+    ddim_steps: int | Literal["auto"] = DDIM_STEPS,
+    min_agreement: float | None = None,
+    encoder: str | None = None,
+) -> Bundle:
+    """Write `out`, by default the checkpoint's name with `.bundle`. Engines are built separately."""
+    if not precisions or not set(precisions) <= set(FALLBACKS):
+        raise InputError(f"precisions must be among {', '.join(FALLBACKS)}, not {precisions!r}.")
+    if min_agreement is not None and not 0 <= min_agreement <= 100:
+        raise InputError(f"--min-agreement must be from 0 to 100 percent, not {min_agreement}.")
+    loaded, path = load_checkpoint(checkpoint), Path(checkpoint)
+    out = path.with_suffix(".bundle") if out is None else Path(out)
+    check_bundle_output(out)
+    model, spec = loaded.model, loaded.model.problem.encoder
+    if encoder is not None and spec is None:
+        raise InputError(f"--encoder does not apply: {path} was not trained on `mtid features`.")
+    exported_encoder = export_encoder(spec, encoder) if spec else None
+    queries, search = training_queries(loaded, data), None
+    if ddim_steps == "auto":
+        threshold = _AUTO_AGREEMENT if min_agreement is None else min_agreement
+        search = search_steps(model, queries, threshold)
+        ddim_steps = len(search.agreement)
+
+    source = Source(path.name, sha256_of(path), version("mtid"))
+    with publish(out) as folder:
+        folder.mkdir()
+        draft = _Draft(folder, model, queries, ddim_steps, exported_encoder, source)
+        for precision in dict.fromkeys(precisions):
+            default = MIN_AGREEMENT[precision]
+            draft.add(precision, default if min_agreement is None else min_agreement)
+        manifest = dataclasses.replace(draft.manifest, step_search=search, files=draft.files())
+        write_manifest(folder, manifest)
+        check_bundle_output(out)  # minutes may have passed
+    return Bundle(out, manifest)
+
+
+class _Draft:
+    """A bundle under construction. Its manifest's dictionaries fill up as precisions are added."""
+
+    def __init__(
+        self,
+        folder: Path,
+        model: PlannerModel,
+        queries: Queries,
+        ddim_steps: int,
+        encoder: ExportedEncoder | None,
+        source: Source,
+    ) -> None:
+        self.folder, self.queries, self.encoder = folder, queries, encoder
+        self.graphs = model_graphs(model)
+        self.reference = reference_answers(model, queries, ddim_steps)
+        answers = stored_answers(model, queries, self.reference)
+        if encoder is not None:
+            self.graphs["encoder"], answers["features"] = encoder.graph, encoder.features
+        np.savez(folder / SELFTEST, **cast(dict[str, Any], answers))
+        problem, schedule = model.problem, None
+        if isinstance(model, DiffusionPlanner):
+            schedule = Schedule(
+                tuple(model.alphas_cumprod.tolist()), tuple(model.times(ddim_steps))
+            )
+        self.manifest = Manifest(
+            model=model.config.model,
+            horizon=problem.horizon,
+            observation_dim=problem.observation_dim,
+            window=model.config.data.window,
+            feature_rms=problem.feature_rms,
+            tasks=model.tasks,
+            steps=problem.steps,
+            task_mask=problem.task_mask if model.tasks else (),
+            schedule=schedule,
+            encoder=problem.encoder,
+            graphs={name: GraphSpec(g.inputs, g.outputs, {}) for name, g in self.graphs.items()},
+            source=source,
+            verification={},
+            step_search=None,
+            files={},
+        )
+
+    def add(self, precision: Precision, min_agreement: float) -> None:
+        """Write and verify a precision, keeping more in FP32 until it passes."""
+        present = scopes_in(self.graphs.values())
+        attempts = (tuple(s for s in scopes if s in present) for scopes in FALLBACKS[precision])
+        for kept in dict.fromkeys(attempts):
+            log.info("Writing and verifying the %s graphs.", precision)
+            self._write(precision, kept)
+            result = dataclasses.replace(self._verify(precision, min_agreement), kept_in_fp32=kept)
+            if result.passed:
+                self.manifest.verification[precision] = result
+                return
+            log.info("Missed: %s", describe(precision, result))
+        fix = (
+            "The model amplifies rounding errors; check that its training converged."
+            if precision == "fp32"
+            else "Export with --precision fp32, or accept a lower --min-agreement."
+        )
+        raise ExportError(
+            f"Verification failed, so no bundle was written. {describe(precision, result)}. {fix}"
+        )
+
+    def files(self) -> dict[str, StoredFile]:
+        paths = sorted(self.folder.iterdir())
+        return {path.name: StoredFile(path.stat().st_size, sha256_of(path)) for path in paths}
+
+    def _write(self, precision: Precision, kept: tuple[str, ...]) -> None:
+        for name, graph in self.graphs.items():
+            # The encoder is not quantised: its features would drift from the training ones.
+            own: Precision = "fp32" if (name, precision) == ("encoder", "int8") else precision
+            lowered, path = lower(graph, own, kept), self.folder / f"{name}.{own}.onnx"
+            path.with_suffix(".onnx.data").unlink(missing_ok=True)  # ONNX would append to it
+            lowered.save(path)
+            self.manifest.graphs[name].files[precision] = GraphFile(
+                path.name, lowered.weight_bytes()
+            )
+
+    def _verify(self, precision: Precision, min_agreement: float) -> Verification:
+        with checking_backend(Bundle(self.folder, self.manifest), precision) as backend:
+            result = compare(backend, self.queries, self.reference, min_agreement)
+            if self.encoder is None:
+                return result
+            cosine = lowest_cosine(self.encoder.features, backend.encode(self.encoder.pixels))
+        if cosine < MIN_ENCODER_COSINE:
+            raise ExportError(
+                f"Verification failed, so no bundle was written. In {precision}, the encoder's "
+                f"features have a cosine of {cosine:.4f} with the original's, and need "
+                f"{MIN_ENCODER_COSINE}. Try --precision fp32."
+            )
+        return dataclasses.replace(result, encoder_cosine=cosine)

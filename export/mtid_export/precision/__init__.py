@@ -1,0 +1,1 @@
+"""Passes that turn an FP32 graph into the graph of each precision."""

@@ -1,0 +1,126 @@
+"""Compare a bundle's plans with those of the untouched PyTorch model, given the same noise."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mtid.checkpoint import STORED_QUERIES, Checkpoint
+from mtid.evaluation.matching import load_for_model
+from mtid.models.base import PlannerModel
+from mtid_export.precision.half_arithmetic import half_precision_backend
+from mtid_runtime.agreement import FP32_TOLERANCE, plans_agree
+from mtid_runtime.arrays import Floats
+from mtid_runtime.backends.base import Backend
+from mtid_runtime.backends.choice import open_backend
+from mtid_runtime.bundle import Bundle
+from mtid_runtime.errors import MtidWarning
+from mtid_runtime.manifest import Precision, Verification
+from mtid_runtime.noise import seeded_noise
+from mtid_runtime.terminal import progress
+
+MIN_PLANS = 256
+_QUERIES_FROM_DATA = 512
+_QUERIES_PER_PASS = 64
+
+
+@dataclass(frozen=True)
+class Queries:
+    start: Floats  # (queries, O)
+    goal: Floats
+    noise: Floats  # (queries, draws, T, A)
+    real: bool = True
+
+    @classmethod
+    def with_noise(
+        cls, start: Floats, goal: Floats, model: PlannerModel, real: bool = True
+    ) -> "Queries":
+        """Give every query its own noise, in enough draws for `MIN_PLANS` plans."""
+        shape = (math.ceil(MIN_PLANS / len(start)), model.problem.horizon, len(model.problem.steps))
+        return cls(
+            start, goal, np.stack([seeded_noise(i, *shape) for i in range(len(start))]), real
+        )
+
+
+@dataclass(frozen=True)
+class Reference:
+    task_logits: Floats | None  # (queries, C)
+    scores: Floats  # (queries, draws, T, A)
+
+
+def training_queries(checkpoint: Checkpoint, data: str | Path | None = None) -> Queries:
+    """From the training split of `data`, else the checkpoint, else noise at the features' scale."""
+    model, problem = checkpoint.model, checkpoint.model.problem
+    if data is not None:
+        train = load_for_model(data, problem, model.config.data, ["train"]).require("train")
+        sample = train.spread(_QUERIES_FROM_DATA)
+        return Queries.with_noise(sample.start, sample.goal, model)
+    if len(checkpoint.queries):
+        start, goal = checkpoint.queries.transpose(0, 1).numpy()
+        return Queries.with_noise(start, goal, model)
+    normal = np.random.RandomState(0).standard_normal((2, STORED_QUERIES, problem.observation_dim))
+    start, goal = ((problem.feature_rms or 1.0) * normal).astype(np.float32)
+    return Queries.with_noise(start, goal, model, real=False)
+
+
+def reference_answers(model: PlannerModel, queries: Queries, ddim_steps: int) -> Reference:
+    logits, scores, (count, draws) = [], [], queries.noise.shape[:2]
+    with progress("Planning with PyTorch", count) as advance, warnings.catch_warnings():
+        warnings.simplefilter("ignore", MtidWarning)  # these are the model's own queries
+        for first in range(0, count, _QUERIES_PER_PASS):
+            rows = slice(first, first + _QUERIES_PER_PASS)
+            inputs = (queries.start[rows], queries.goal[rows], queries.noise[rows])
+            out = model.sample(*inputs, samples=draws, ddim_steps=ddim_steps)
+            scores.append(out.scores.numpy())
+            if out.task_logits is not None:
+                logits.append(out.task_logits.numpy())
+            advance(len(out.scores))
+    return Reference(np.concatenate(logits) if logits else None, np.concatenate(scores))
+
+
+def checking_backend(bundle: Bundle, precision: Precision) -> Backend:
+    """The CPU back end, with FP16 computed in real half precision."""
+    if precision == "fp16":
+        return half_precision_backend(bundle)
+    return open_backend(bundle, "onnxruntime", precision)
+
+
+def compare(
+    backend: Backend, queries: Queries, reference: Reference, min_agreement: float
+) -> Verification:
+    """FP32 passes by its largest error; FP16 and INT8 by staying finite and keeping the plans."""
+    logits, scores = backend.run(queries.start, queries.goal, queries.noise)
+    error = float(np.abs(scores - reference.scores).max())
+    finite = math.isfinite(error) and (logits is None or bool(np.isfinite(logits).all()))
+    agreement = 100 * float(plans_agree(reference.scores, scores).mean())
+    identical = (scores.argmax(axis=3) == reference.scores.argmax(axis=3)).all(axis=2)
+    if backend.precision == "fp32":
+        passed = error <= FP32_TOLERANCE
+        if logits is not None and reference.task_logits is not None:
+            passed &= np.allclose(logits, reference.task_logits, FP32_TOLERANCE, FP32_TOLERANCE)
+    else:
+        passed = agreement >= min_agreement
+    return Verification(
+        max_abs_error=error if finite else None,
+        plan_agreement=agreement,
+        identical_plans=100 * float(identical.mean()),
+        queries=len(scores),
+        plans=identical.size,
+        min_agreement=min_agreement,
+        passed=finite and passed,
+        computed_on=f"{backend.name}, {backend.device}",
+    )
+
+
+def describe(precision: Precision, result: Verification) -> str:
+    if result.max_abs_error is None:
+        return f"{precision}: scores are not finite ({result.computed_on})"
+    error_limit = f" (limit {FP32_TOLERANCE:g})" if precision == "fp32" else ""
+    needed = "" if precision == "fp32" else f" (needs {result.min_agreement:g}%)"
+    kept = f", with {', '.join(result.kept_in_fp32)} kept in FP32" if result.kept_in_fp32 else ""
+    return (
+        f"{precision}: largest score error {result.max_abs_error:.1e}{error_limit}, same plan on "
+        f"{result.plan_agreement:.1f}% of {result.plans}{needed}{kept} ({result.computed_on})"
+    )
