@@ -103,4 +103,6 @@ def preset_config(
         values = _compact(preset, vocabulary_size)
     else:
         raise InputError(f"There is no preset {preset!r}; choose tiny, small or paper.")
-    return Config(model).updated({**values, **(_PDPP if model == "pdpp" else {}), **(settings or {})})
+    return Config(model).updated(
+        {**values, **(_PDPP if model == "pdpp" else {}), **(settings or {})}
+    )

@@ -18,7 +18,10 @@ def read_crosstask(root: Path, config: DataConfig) -> Catalog:
     # With 105 steps, tasks share the steps that have the same name.
     shared = config.crosstask_steps == 105
     task_steps = tuple(
-        tuple(ids.setdefault(("" if shared else f"{key}/{n}", name), len(ids)) for n, name in enumerate(names))
+        tuple(
+            ids.setdefault(("" if shared else f"{key}/{n}", name), len(ids))
+            for n, name in enumerate(names)
+        )
         for key, (_, names) in table.items()
     )
     task_ids = {key: index for index, key in enumerate(table)}

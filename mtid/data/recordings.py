@@ -14,11 +14,7 @@ from mtid_runtime.arrays import Floats
 from mtid_runtime.errors import DataError
 from mtid_runtime.records import from_plain
 from mtid_runtime.vision.spec import EncoderSpec
-
-VIDEO_SUFFIXES = frozenset(
-    {".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts"}
-    | {".mxf", ".ogv", ".ts", ".webm", ".wmv"}
-)
+from mtid_runtime.vision.suffixes import VIDEO_SUFFIXES
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,12 @@ from mtid.data.times import decimal_marks, parse_seconds
 from mtid_runtime.errors import DataError
 
 COLUMNS = ("video", "task", "step", "start", "end")
-_SPLITS: dict[str, Split] = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_SPLITS: dict[str, Split] = {
+    "train": "train",
+    "training": "train",
+    "test": "test",
+    "testing": "test",
+}
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _TITLE_LINES = 50
 
@@ -111,7 +116,9 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     closest, closest_line = set(COLUMNS), 1
     for number, line in enumerate(lines[:_TITLE_LINES], 1):
         for delimiter in ",;\t|":
-            cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
+            cells = next(
+                csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), []
+            )
             header = [_column_name(cell) for cell in cells]
             missing = set(COLUMNS) - set(header)
             if not missing:

@@ -26,7 +26,9 @@ def print_evaluation(evaluation: Evaluation) -> None:
                 for chain in model.sub_chains
             ),
         )
-    rows = [[r.name, *(f"{v:.2f}" for v in r.uncertainty.values())] for r in results if r.uncertainty]
+    rows = [
+        [r.name, *(f"{v:.2f}" for v in r.uncertainty.values())] for r in results if r.uncertainty
+    ]
     if rows:
         print_table(["Planner", "KL", "NLL", "ModePrec", "ModeRec"], rows)
     if len(rows) == 1:
@@ -66,4 +68,8 @@ def _score_row(result: Result) -> list[str]:
         f"{getattr(result, key):.1f} [{low:.1f}, {high:.1f}]"
         for key, (low, high) in result.intervals.items()
     ]
-    return [result.name, *cells, "" if result.task_accuracy is None else f"{result.task_accuracy:.1f}"]
+    return [
+        result.name,
+        *cells,
+        "" if result.task_accuracy is None else f"{result.task_accuracy:.1f}",
+    ]

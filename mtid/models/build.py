@@ -20,7 +20,9 @@ def model_outline(config: Config, problem: Problem) -> PlannerModel:
         return build_model(config, problem)
 
 
-def model_from_weights(config: Config, problem: Problem, weights: dict[str, Tensor]) -> PlannerModel:
+def model_from_weights(
+    config: Config, problem: Problem, weights: dict[str, Tensor]
+) -> PlannerModel:
     """A model ready to plan, which takes over `weights` without copying them."""
     model = model_outline(config, problem)
     model.load_state_dict(weights, assign=True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -37,7 +38,7 @@ def ddim_sample(
 ) -> Tensor:
     """Eq. 4 with eta 0, for a model that predicts x0. The last step returns that x0."""
     x0 = denoise(x, times[0])
-    for time, following in zip(times, times[1:], strict=False):
+    for time, following in pairwise(times):
         alpha_bar = alphas_cumprod[time]
         noise = (x - alpha_bar.sqrt() * x0) / (1 - alpha_bar).sqrt()
         x = add_noise(x0, noise, alphas_cumprod[following])

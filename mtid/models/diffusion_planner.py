@@ -96,7 +96,12 @@ class DiffusionPlanner(PlannerModel):
         )
         scores = [
             self._denoise_all(
-                x, tasks[q], start[q], goal[q], None if features is None else features[q], ddim_steps
+                x,
+                tasks[q],
+                start[q],
+                goal[q],
+                None if features is None else features[q],
+                ddim_steps,
             )
             for q, x in chunks
         ]

@@ -103,11 +103,12 @@ class UNet(nn.Module):
     def forward(self, x: Tensor, time: Tensor, features: Tensor | None) -> Tensor:
         """(B, T, columns), diffusion times (B,) and features (B, M, O) to (B, T, columns)."""
         embedding = None if self.time is None else self.time(time)
-        order = iter(range(BLOCKS))
+        each = [None] * BLOCKS if features is None else features.unbind(dim=1)
+        order = zip(self.blocks, each, strict=True)
 
         def two_blocks(h: Tensor) -> Tensor:
-            for j in (next(order), next(order)):
-                h = self.blocks[j](h, embedding, None if features is None else features[:, j])
+            for block, feature in (next(order), next(order)):
+                h = block(h, embedding, feature)
             return h
 
         x, skips = x.transpose(1, 2), []

@@ -33,6 +33,10 @@ class Process:
         return value.item() / self.world_size
 
 
+def is_lead_process() -> bool:
+    return int(os.environ.get("RANK", 0)) == 0
+
+
 @contextmanager
 def join_job(device_name: str) -> Iterator[Process]:
     device = choose_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))

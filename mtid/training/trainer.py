@@ -72,7 +72,9 @@ def train(
     config = preset_config(model, preset, catalog.kind, len(catalog.steps), settings)
     files = RunFiles(Path(out))
     with join_job(device) as process:
-        run = _Run(config, load_dataset(catalog, horizon, config.data, ["train"]), seed, process, files)
+        run = _Run(
+            config, load_dataset(catalog, horizon, config.data, ["train"]), seed, process, files
+        )
         run.restore(resume)
         for stage in run.stages:
             run.fit(stage, min(cap, stage.config.steps))

@@ -1,0 +1,1 @@
+"""Latency, parity, the self-test and the demo."""

@@ -1,0 +1,1 @@
+"""Turn a folder of videos into the recordings format."""
