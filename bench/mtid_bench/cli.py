@@ -1,0 +1,124 @@
+"""`mtid-bench`. Only what needs PyTorch imports it, so the rest runs on the robot."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mtid.config import ModelName, parse_settings
+from mtid_bench.diagnosis import diagnose, print_diagnosis
+from mtid_bench.latency.measure import RUNS, measure_latency
+from mtid_bench.latency.results import print_latency
+from mtid_runtime.bundle import Bundle
+from mtid_runtime.command import BackendOption, BundleArgument, JsonFlag, new_app, run
+from mtid_runtime.errors import BackendError
+from mtid_runtime.terminal import print_json, say
+
+app = new_app("Check a bundle's answers and measure its speed.")
+
+PrecisionOption = Annotated[str | None, typer.Option(help="fp32, fp16 or int8.")]
+
+
+@app.command()
+def parity(
+    bundle: BundleArgument,
+    ckpt: Annotated[Path, typer.Option(help="The checkpoint that it was exported from.")],
+    data: Annotated[Path | None, typer.Option(help="Plan and score its test split.")] = None,
+    precision: PrecisionOption = None,
+    backend: BackendOption = "auto",
+    seed: Annotated[int, typer.Option(help="Seed of the noise when scoring --data.")] = 0,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compare a bundle's scores and plans with PyTorch's, given the same noise."""
+    from mtid_bench.parity import check_parity, print_parity
+
+    report = check_parity(
+        Bundle.open(bundle), ckpt, data=data, backend=backend, precision=precision, seed=seed
+    )
+    if as_json:
+        print_json(report.to_json())
+    else:
+        print_parity(report)
+    raise typer.Exit(0 if report.result.passed else 1)
+
+
+@app.command()
+def latency(
+    bundles: Annotated[list[Path], typer.Argument(help="One bundle, or several to compare.")],
+    ckpt: Annotated[Path | None, typer.Option(help="Also time eager PyTorch.")] = None,
+    peers: Annotated[
+        bool, typer.Option("--peers", help="Also torch.compile, ONNX Runtime and OpenVINO.")
+    ] = False,
+    precision: Annotated[list[str] | None, typer.Option(help="Repeatable.")] = None,
+    backend: BackendOption = "auto",
+    batch: Annotated[list[int] | None, typer.Option(help="Add this batch; repeatable.")] = None,
+    samples: Annotated[list[int] | None, typer.Option(help="Add N samples; repeatable.")] = None,
+    data: Annotated[Path | None, typer.Option(help="Report SR on its test split.")] = None,
+    runs: Annotated[int, typer.Option(help="Timed runs of each row.")] = RUNS,
+    threads: Annotated[int | None, typer.Option(help="Default: every usable core.")] = None,
+    report: Annotated[Path | None, typer.Option(help="Write an HTML page.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time a plan, beside other ways to run the same weights."""
+    if report is not None:
+        from mtid_bench.latency.page import check_page_output, write_page
+
+        check_page_output(report)
+    measured = measure_latency(
+        [Bundle.open(path) for path in bundles],
+        checkpoint=ckpt,
+        peers=peers,
+        backend=backend,
+        precisions=precision or (),
+        batches=batch or (),
+        samples=samples or (),
+        data=data,
+        runs=runs,
+        threads=threads,
+    )
+    if as_json:
+        print_json(measured.to_json())
+    else:
+        print_latency(measured)
+    if report is not None:
+        write_page(measured, report)
+
+
+@app.command()
+def selftest(
+    bundle: BundleArgument,
+    backend: BackendOption = "auto",
+    precision: PrecisionOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Replay the bundle's stored queries, and print what a bug report needs."""
+    report = diagnose(Bundle.open(bundle), backend, precision)
+    if as_json:
+        print_json(report)
+    else:
+        print_diagnosis(report)
+    if "error" in report:
+        raise BackendError(report["error"])
+    raise typer.Exit(0 if report["passed"] else 1)
+
+
+@app.command()
+def checkpoint(
+    out: Annotated[Path, typer.Option(help="The checkpoint to write.")],
+    horizon: Annotated[int, typer.Option(help="Steps in a plan.")] = 3,
+    model: Annotated[ModelName, typer.Option(help="Which planner.")] = "mtid",
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="See `mtid settings`.")
+    ] = None,
+) -> None:
+    """Write a checkpoint of the paper's size with random weights, for timing only."""
+    from mtid.checkpoint import check_checkpoint_output, save_checkpoint
+    from mtid_bench.random_model import paper_size_checkpoint
+
+    check_checkpoint_output(out)
+    save_checkpoint(paper_size_checkpoint(model, horizon, parse_settings(assignments or [])), out)
+    say(f"Wrote {out}. Its weights are random, so its plans mean nothing.")
+
+
+def main() -> None:
+    run(app)

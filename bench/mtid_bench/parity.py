@@ -1,0 +1,115 @@
+"""Check a bundle against its checkpoint, and score it on a test split."""
+
+import dataclasses
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mtid.checkpoint import Checkpoint, load_checkpoint
+from mtid.data.windows import Windows
+from mtid.evaluation.matching import load_for_model
+from mtid.evaluation.metrics import score
+from mtid_export.verification import (
+    Queries,
+    checking_backend,
+    compare,
+    describe,
+    reference_answers,
+    training_queries,
+)
+from mtid_runtime.backends.base import Backend
+from mtid_runtime.backends.choice import open_backend
+from mtid_runtime.backends.tensorrt import why_unavailable
+from mtid_runtime.bundle import Bundle
+from mtid_runtime.checksums import sha256_of
+from mtid_runtime.errors import InputError, MtidWarning
+from mtid_runtime.manifest import Precision, Verification
+from mtid_runtime.planner import Planner
+from mtid_runtime.terminal import say
+
+
+@dataclass(frozen=True)
+class Parity:
+    backend: str
+    precision: Precision
+    result: Verification
+    scores: dict[str, Any] | None  # the bundle's on the test split, with the keys of `mtid eval`
+
+    def to_json(self) -> dict[str, Any]:
+        used = {"backend": self.backend, "precision": self.precision}
+        return dataclasses.asdict(self.result) | used | (self.scores or {})
+
+
+def matching_checkpoint(bundle: Bundle, path: str | Path) -> Checkpoint:
+    checkpoint, manifest = load_checkpoint(path), bundle.manifest
+    problem = checkpoint.model.problem
+    ours = (problem.horizon, problem.observation_dim, problem.steps, checkpoint.model.tasks)
+    if ours != (manifest.horizon, manifest.observation_dim, manifest.steps, manifest.tasks):
+        raise InputError(
+            f"{path} has other sizes or names than {bundle.root}, which was exported from "
+            f"{manifest.source.checkpoint}. Give that checkpoint."
+        )
+    if sha256_of(Path(path)) != manifest.source.sha256:
+        warnings.warn(f"{bundle.root} was not exported from this {path}.", MtidWarning, 2)
+    return checkpoint
+
+
+def check_parity(
+    bundle: Bundle,
+    checkpoint: str | Path,
+    *,
+    data: str | Path | None = None,
+    backend: str = "auto",
+    precision: str | None = None,
+    seed: int = 0,
+) -> Parity:
+    """Plan the test split of `data`, else the checkpoint's queries, both ways with shared noise."""
+    loaded, manifest = matching_checkpoint(bundle, checkpoint), bundle.manifest
+    model, test = loaded.model, None
+    if data is None:
+        queries = training_queries(loaded)
+    else:
+        test = load_for_model(data, model.problem, model.config.data, ["test"]).require("test")
+        queries = Queries.with_noise(test.start, test.goal, model)
+    with _open(bundle, backend, precision) as opened:
+        reference = reference_answers(model, queries, manifest.ddim_steps)
+        at_export = manifest.verification[opened.precision]
+        result = compare(opened, queries, reference, at_export.min_agreement)
+        result = dataclasses.replace(result, kept_in_fp32=at_export.kept_in_fp32)
+        finite = result.max_abs_error is not None
+        scores = _score(Planner(opened), test, seed) if test is not None and finite else None
+    return Parity(opened.name, opened.precision, result, scores)
+
+
+def print_parity(parity: Parity) -> None:
+    result = parity.result
+    say(f"Parity {'passed' if result.passed else 'FAILED'} on {result.queries} queries.")
+    say(f"  {describe(parity.precision, result)}")
+    say(f"  Without the allowance for ties, {result.identical_plans:.1f}% of plans are identical.")
+    if scores := parity.scores:
+        say(
+            f"  On {scores['windows']} test windows the bundle scores SR {scores['sr']:.1f}, "
+            f"mAcc {scores['macc']:.1f} and set mIoU {scores['miou']:.1f}."
+        )
+
+
+def _open(bundle: Bundle, name: str, precision: str | None) -> Backend:
+    on_cpu = name == "onnxruntime" or (name == "auto" and why_unavailable())
+    if not (on_cpu and precision == "fp16"):
+        backend = open_backend(bundle, name, precision)
+        if (backend.name, backend.precision) != ("onnxruntime", "fp16"):
+            return backend
+        backend.close()
+    return checking_backend(bundle, bundle.choose_precision("fp16", ("fp16",)))
+
+
+def _score(planner: Planner, test: Windows, seed: int) -> dict[str, Any]:
+    plans = planner.plan_batch(test.start, test.goal, seed=seed)
+    tasks = [plan.task_logits.argmax() for plan in plans if plan.task_logits is not None]
+    return vars(score(np.array([plan.step_ids for plan in plans]), test.steps)) | {
+        "task_accuracy": 100 * float(np.mean(test.task == tasks)) if tasks else None,
+        "windows": len(test),
+    }
