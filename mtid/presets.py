@@ -101,6 +101,8 @@ def preset_config(
         values = _PAPER_SKIP_PLAN if model == "skip-plan" else _PAPER_BY_DATASET.get(dataset, {})
     elif preset in ("tiny", "small"):
         values = _compact(preset, vocabulary_size)
+        if model == "skip-plan":  # with no noise of its own, it overfits sooner
+            values |= {"train.observation_dropout": 0.5, "train.observation_noise": 0.5}
     else:
         raise InputError(f"There is no preset {preset!r}; choose tiny, small or paper.")
     return Config(model).updated(

@@ -70,7 +70,8 @@ def _check_whole(path: Path) -> None:
             raise ValueError("checksum mismatch")
     elif zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
-            if archive.comment or _SEAL in tail or archive.testzip() is not None:
+            # Any comment here is what is left of a seal.
+            if not tail.endswith(b"\0\0") or archive.testzip() is not None:
                 raise ValueError("checksum mismatch")
 
 

@@ -10,7 +10,7 @@ from mtid_export.verification import Queries, Reference
 from mtid_runtime.agreement import margins
 from mtid_runtime.arrays import Array
 
-_QUERIES = 4
+_QUERIES = 8
 
 
 def stored_answers(model: PlannerModel, queries: Queries, reference: Reference) -> dict[str, Array]:

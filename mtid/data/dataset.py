@@ -40,8 +40,10 @@ class Dataset:
 
     def task_steps(self) -> tuple[tuple[int, ...], ...]:
         """Each task's steps: the dataset's own table, else those seen with it in training."""
+        if self.catalog.task_steps is not None:
+            return self.catalog.task_steps
         train = self.windows["train"]
-        return self.catalog.task_steps or tuple(
+        return tuple(
             tuple(np.unique(train.steps[train.task == task]).tolist())
             for task in range(len(self.catalog.tasks))
         )

@@ -12,7 +12,7 @@ from mtid_runtime.manifest import Precision
 from mtid_runtime.vision.pixels import probe_inputs
 
 # Root-mean-square error over the answer's own. Rounding stays well below; a wrong kernel does not.
-_TOLERANCE: dict[Precision, float] = {"fp32": FP32_TOLERANCE, "fp16": 0.05, "int8": 0.25}
+RELATIVE_TOLERANCE: dict[Precision, float] = {"fp32": FP32_TOLERANCE, "fp16": 0.05, "int8": 0.25}
 _ANSWER_OF_GRAPH = {
     "classifier": "task_logits",
     "interpolation": "condition",
@@ -45,9 +45,13 @@ class SelfTest:
         return f"Self-test failed: {self.first_divergence} is the first graph that diverges."
 
 
-def run_selftest(bundle: Bundle, backend: Backend) -> SelfTest:
+def read_stored_answers(bundle: Bundle) -> dict[str, Floats]:
     with np.load(bundle.root / SELFTEST) as file:
-        stored = dict(file)
+        return dict(file)
+
+
+def run_selftest(bundle: Bundle, backend: Backend) -> SelfTest:
+    stored = read_stored_answers(bundle)
     start, goal, noise = stored["start"], stored["goal"], stored["noise"][:, None]
     # Alone and in a batch, since TensorRT runs the two through different execution contexts.
     alone = [backend.trace(*query) for query in zip(start, goal, noise, strict=True)]
@@ -60,10 +64,10 @@ def run_selftest(bundle: Bundle, backend: Backend) -> SelfTest:
 
     agreement = 100 * float(np.mean([plans_agree(stored["scores"], s) for s in found["scores"]]))
     required = bundle.manifest.verification[backend.precision].min_agreement
-    checks, tolerance = [], _TOLERANCE[backend.precision]
+    checks, tolerance = [], RELATIVE_TOLERANCE[backend.precision]
     for graph in graphs:
         name = _ANSWER_OF_GRAPH[graph]
-        error = _relative_error(stored[name], np.stack(found[name]))
+        error = relative_error(stored[name], np.stack(found[name]))
         passed = error is not None and error <= tolerance
         passed &= name != "scores" or agreement >= required
         checks.append(GraphCheck(graph, error, tolerance, passed))
@@ -71,7 +75,7 @@ def run_selftest(bundle: Bundle, backend: Backend) -> SelfTest:
     return SelfTest(first is None, first, agreement, len(start), checks)
 
 
-def _relative_error(answer: Floats, found: Floats) -> float | None:
+def relative_error(answer: Floats, found: Floats) -> float | None:
     if not np.isfinite(found).all():
         return None
     squared_error = np.mean(np.square(found.astype(np.float64) - answer))

@@ -109,4 +109,5 @@ def _build(
             path, spec, batches, cache.read_bytes() if cache.exists() else b""
         )
     store.save(graph, compiled.engine, platform, batches[1])
-    write_bytes(cache, compiled.timing_cache)
+    if compiled.timing_cache:
+        write_bytes(cache, compiled.timing_cache)

@@ -44,10 +44,12 @@ class Compiler:
                 profile.set_shape(tensor.name, *(tensor.sized(rows) for rows in (1, *batches)))
         self._check(config.add_optimization_profile(profile) >= 0, f"add a profile for {path}")
         self._check_batch_axis(path, spec, network)
-        cache = self._attach_cache(config, timing_cache)
+        # TensorRT-RTX times nothing while it builds.
+        cache = None if self.trt.portable else self._attach_cache(config, timing_cache)
         engine = self._check(builder.build_serialized_network(network, config), f"build {path}")
         self._check_batch_axis(path, spec, network)
-        return Compiled(bytes(engine), bytes(self._check(cache.serialize(), "save its timings")))
+        timings = b"" if cache is None else self._check(cache.serialize(), "save its timings")
+        return Compiled(bytes(engine), bytes(timings))
 
     @property
     def _weakly_typed(self) -> bool:

@@ -1,6 +1,7 @@
 """What back ends share: filling buffers, splitting large requests, and one caller at a time."""
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,6 +41,10 @@ class Backend(ABC):
         """Run the program on the first rows of the host inputs, and fill the host outputs."""
 
     @abstractmethod
+    def _execute_call(self, index: int) -> None:
+        """Repeat one call of the last single-row run, and wait for it."""
+
+    @abstractmethod
     def _read(self, buffer: str) -> Array:
         """The first row of any of the program's buffers."""
 
@@ -77,6 +82,17 @@ class Backend(ABC):
             self.run(start[None], goal[None], noise[None])
             produced = {"task_logits", "condition", "scores"} & set(self.program.buffers)
             return {buffer: self._read(buffer) for buffer in produced}
+
+    def time_graphs(self, start: Floats, goal: Floats, noise: Floats) -> dict[str, float]:
+        """The seconds that one plan spends in each graph, when each call is waited for."""
+        seconds: dict[str, float] = dict.fromkeys(self.manifest.pipeline, 0.0)
+        with self._exclusive():
+            self.run(start[None], goal[None], noise[None])
+            for index, call in enumerate(self.program.calls(with_once=True)):
+                began = time.perf_counter()
+                self._execute_call(index)
+                seconds[call.graph] += time.perf_counter() - began
+        return seconds
 
     def encode(self, pixels: Floats) -> Floats:
         """Features (inputs, width) of at most one observation's images or clips."""

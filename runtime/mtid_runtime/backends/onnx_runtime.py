@@ -90,6 +90,10 @@ class OnnxRuntimeBackend(Backend):
             for session, binding in calls[0 if with_once else len(self.program.once) :]:
                 session.run_with_iobinding(binding)
 
+    def _execute_call(self, index: int) -> None:
+        session, binding = self._bound[1, 1][index]
+        session.run_with_iobinding(binding)
+
     def _bind(self, call: Call, batch: int, queries: int) -> tuple[Any, Any]:
         session, spec = self._sessions[call.graph], self.manifest.graphs[call.graph]
         binding = session.io_binding()

@@ -62,6 +62,9 @@ class TensorRTBackend(Backend):
     def _execute(self, queries: int, rows: int, with_once: bool) -> None:
         self._session.run(rows, with_once)
 
+    def _execute_call(self, index: int) -> None:
+        self._session.run_call(self.program.calls(with_once=True)[index])
+
     def _read(self, buffer: str) -> Array:
         if buffer in self._host:
             return np.array(self._host[buffer][0])

@@ -80,6 +80,10 @@ class Session:
             else:
                 self._enqueue(*form)
 
+    def run_call(self, call: Call) -> None:
+        with self._working():
+            self._call(call, 1)
+
     def encode(self) -> None:
         pixels, features = self.blocks["pixels"], self.blocks["features"]
         with self._working():

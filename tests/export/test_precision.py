@@ -1,0 +1,89 @@
+import numpy as np
+import onnx
+import onnx.reference
+import pytest
+
+from mtid_export.export import export_bundle
+from mtid_export.graphs.builder import Builder
+from mtid_export.precision.half_arithmetic import with_rounding
+from mtid_export.precision.lowering import lower
+from mtid_runtime import Planner
+from mtid_runtime.backends.onnx_runtime import open_session
+from mtid_runtime.errors import ExportError
+from tests.factories import exported, queries, random_model
+
+
+@pytest.mark.parametrize("standardise", [False, True])
+@pytest.mark.parametrize("scale", [0.015, 2])
+def test_fp16_stays_finite_and_keeps_the_plans(tmp_path, scale, standardise):
+    checkpoint = random_model(settings={"data.standardise": standardise}, scale=scale)
+    result = exported(tmp_path, checkpoint, ["fp16"]).manifest.verification["fp16"]
+    assert result.plan_agreement >= 99 and result.plans == 256
+    assert 1e-4 < result.max_abs_error < 1
+
+
+def test_fp16_has_half_weights_and_full_statistics(bundle):
+    graph = onnx.shape_inference.infer_shapes(onnx.load(bundle.graph_path("denoise", "fp16"))).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
+
+    def outputs(kind):
+        return [types[node.output[0]] for node in graph.node if node.op_type == kind]
+
+    assert set(outputs("LayerNormalization")) == {onnx.TensorProto.FLOAT}
+    assert outputs("Gemm").count(onnx.TensorProto.FLOAT) == 3  # the two ends of the U-Net
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_our_half_arithmetic_rounds_and_overflows_like_the_reference(tmp_path):
+    g = Builder("test")
+    y = g.op("MatMul", g.input("x", "batch", 1), np.array([[1.0]]))
+    g.output("y", g.op("Div", g.op("Mul", g.op("Add", y, 0.0003), 300.0), 7.0), "batch", 1)
+    half = lower(g.finish(), "fp16")
+    half.save(tmp_path / "half.onnx")
+    with_rounding(half).save(tmp_path / "rounded.onnx")
+    feed = {"x": np.array([[0.1], [1.2345], [250]], np.float32)}
+    (expected,) = onnx.reference.ReferenceEvaluator(str(tmp_path / "half.onnx")).run(None, feed)
+    assert np.isinf(expected[2])
+    np.testing.assert_array_equal(
+        open_session(tmp_path / "rounded.onnx").run(None, feed)[0], expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("factor", "message"), [(5e4, "not finite"), (1e7, "does not fit in FP16")]
+)
+def test_overflow_fails_the_export_and_leaves_no_bundle(tmp_path, factor, message):
+    checkpoint = random_model()
+    checkpoint.model.denoiser.unet.blocks[3].first.conv.weight.data *= factor
+    with pytest.raises(ExportError, match=message):
+        exported(tmp_path, checkpoint, ["fp32", "fp16"])
+    assert [path.name for path in tmp_path.iterdir()] == ["model.pt"]
+
+
+def test_int8_keeps_a_trained_models_plans_with_a_fraction_of_the_bytes(trained, tmp_path):
+    manifest = export_bundle(trained, tmp_path / "b", precisions=["fp32", "int8"]).manifest
+    assert manifest.verification["int8"].plan_agreement >= 97
+    assert manifest.weight_bytes("int8") < 0.5 * manifest.weight_bytes("fp32")
+
+
+def test_int8_keeps_sensitive_layers_in_fp32_when_it_must(checkpoint, bundle, tmp_path):
+    plain = bundle.manifest.verification["int8"]
+    demanded = plain.plan_agreement + 0.1
+    careful = exported(
+        tmp_path, checkpoint, ["int8"], min_agreement=demanded
+    ).manifest.verification["int8"]
+    assert plain.kept_in_fp32 == () and "level0" in careful.kept_in_fp32
+    assert careful.plan_agreement >= demanded
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_query_does_not_depend_on_its_batch(bundle, checkpoint, precision):
+    starts, goals, _ = queries(checkpoint.model.problem, 70)
+    starts[::2] *= 3
+    with Planner.load(bundle.root, "onnxruntime", precision) as planner:
+        for start, goal, batched in zip(
+            starts, goals, planner.plan_batch(starts, goals), strict=True
+        ):
+            np.testing.assert_allclose(
+                planner.plan(start, goal).scores, batched.scores, atol=1e-5, rtol=0
+            )

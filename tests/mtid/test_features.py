@@ -1,0 +1,125 @@
+import json
+import os
+import wave
+
+import huggingface_hub
+import numpy as np
+import pytest
+
+from mtid.features.encoders import load_encoder
+from mtid.features.extraction import extract_features, video_features
+from mtid_runtime.errors import EncoderError, OutputError
+from tests.factories import snapshot
+from tests.videos import plain, write_onnx_encoder, write_video
+
+
+def levels(features):
+    """The test encoder's first feature is the mean pixel."""
+    return pytest.approx((255 * features[:, 0]).tolist(), abs=3)
+
+
+@pytest.fixture
+def videos(tmp_path):
+    (folder := tmp_path / "my videos").mkdir()
+    write_video(folder / "好 one.mp4", [plain(50 * (i // 10)) for i in range(35)])
+    write_video(folder / "two.mkv", [plain(100)] * 30)
+    return folder
+
+
+def test_extraction_lists_what_it_cannot_read_and_resumes(cli, videos, encoder, tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(60, 48, 64, 3), dtype=np.uint8)
+    for name, options in [
+        ("cut.mp4", {"movflags": "faststart"}),
+        ("cut2.mkv", None),
+        ("cut3.mp4", None),
+    ]:
+        path = write_video(videos / name, noise, options=options)
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with wave.open(str(videos / "sound.mov"), "w") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(bytes(16_000))
+    out = tmp_path / "my kitchen"
+    report = cli("mtid", "features", videos, "--out", out, "--encoder", encoder, "--json").json
+    reasons = {entry["video"]: entry["reason"] for entry in report["skipped"]}
+    assert report["extracted"] == ["two", "好 one"]
+    assert "no video stream" in reasons.pop("sound")
+    assert sorted(reasons) == ["cut", "cut2", "cut3"] and all(
+        "truncated" in r for r in reasons.values()
+    )
+    assert levels(np.load(out / "features/好 one.npy")) == [0, 50, 100, 150]
+    assert cli("mtid", "data", out).refused("has no steps")
+
+    (out / "steps.csv").write_text("mine")
+    write_video(videos / "two.mkv", [plain(200)] * 30)
+    os.utime(videos / "two.mkv", (0, 0))
+    again = extract_features(videos, out)
+    assert (again.extracted, again.reused) == (["two"], ["好 one"])
+    assert levels(np.load(out / "features/two.npy")) == [200] * 3
+    assert (out / "steps.csv").read_text() == "mine"
+
+
+def test_features_of_two_encoders_never_mix(videos, encoder, tmp_path):
+    extract_features(videos, tmp_path / "out", str(encoder))
+    before = snapshot(tmp_path / "out")
+    with pytest.raises(OutputError, match="another encoder"):
+        extract_features(
+            videos, tmp_path / "out", str(write_onnx_encoder(tmp_path / "other", seed=1))
+        )
+    assert snapshot(tmp_path / "out") == before
+
+
+def test_a_variable_frame_rate_goes_by_timestamps(encoder, tmp_path):
+    times = [5 + i / 50 for i in range(50)] + [6, 8, 8.9]
+    path = write_video(
+        tmp_path / "v.mp4", [plain(40)] * 50 + [plain(120), plain(200), plain(200)], times=times
+    )
+    assert levels(video_features(path, load_encoder(str(encoder)))[:4]) == [40, 120, 120, 200]
+
+
+@pytest.mark.parametrize("degrees", [90, 180, -90])
+def test_a_phone_video_is_turned_upright(encoder, tmp_path, degrees):
+    upright = plain(0, (64, 48))
+    upright[:32, :24] = 255
+    stored = np.rot90(upright, -degrees // 90)  # a player turns it anticlockwise by `degrees`
+    paths = (
+        write_video(tmp_path / "a.mp4", [upright] * 10),
+        write_video(tmp_path / "b.mp4", [stored] * 10, rotation=degrees),
+    )
+    np.testing.assert_allclose(
+        *(video_features(p, load_encoder(str(encoder))) for p in paths), atol=0.05
+    )
+
+
+@pytest.mark.parametrize(
+    ("clip_frames", "expected"), [(2, [0, 50, 100]), (4, [0, 50, 100]), (8, [0, 25, 75])]
+)
+def test_a_clip_encoder_sees_the_frames_up_to_each_second(videos, tmp_path, clip_frames, expected):
+    model = load_encoder(str(write_onnx_encoder(tmp_path / "clips", clip_frames)))
+    assert levels(video_features(videos / "好 one.mp4", model)[:3]) == expected
+
+
+@pytest.mark.parametrize(
+    ("declared", "message"),
+    [
+        ({"preprocessing": {"size": 5}}, "does not take"),
+        ({"preprocessing": {"size": 4, "mean": [1]}}, "three values"),
+        ({"preprocessing": {"sise": 4}}, "sise is not known"),
+        ({"preprocessing": {"size": 4}, "output": "pooled"}, "no output"),
+        ({"preprocessing": {"size": 4}, "model": "gone.onnx"}, "does not exist"),
+    ],
+)
+def test_a_wrong_declaration_is_explained(tmp_path, declared, message):
+    (write_onnx_encoder(tmp_path) / "encoder.json").write_text(json.dumps(declared))
+    with pytest.raises(EncoderError, match=message):
+        load_encoder(str(tmp_path))
+
+
+def test_a_failed_download_says_how_to_give_a_folder(cli, videos, tmp_path, monkeypatch):
+    def offline(*_, **__):
+        raise ConnectionError
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
+    assert cli("mtid", "features", videos, "--out", tmp_path / "out").refused(
+        "dinov2-small", "--encoder FOLDER"
+    )
+    assert not (tmp_path / "out").exists()

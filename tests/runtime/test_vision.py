@@ -1,0 +1,114 @@
+import threading
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from mtid.features.encoders import load_encoder
+from mtid.features.extraction import video_features
+from mtid_runtime import MtidWarning, Planner
+from mtid_runtime.errors import InputError
+from tests.videos import plain, write_video
+
+
+@pytest.fixture(scope="module")
+def vision(camera_bundle):
+    with Planner.load(camera_bundle.root, "onnxruntime") as planner:
+        yield planner.vision
+
+
+def levels(observation):
+    return pytest.approx((255 * observation[:, 0]).tolist(), abs=3)
+
+
+@pytest.mark.parametrize("frames", [30, 47, 60])
+def test_a_clip_gives_the_last_rows_of_its_training_features(vision, encoder, tmp_path, frames):
+    path = write_video(tmp_path / "clip: 1.mp4", [plain(4 * i) for i in range(frames)])
+    np.testing.assert_allclose(
+        vision.clip(path), video_features(path, load_encoder(str(encoder)))[-3:], atol=1e-5
+    )
+
+
+def test_frames_give_what_their_clip_gives(vision, tmp_path):
+    frames = [plain(4 * i) for i in range(50)]
+    from_clip = vision.clip(write_video(tmp_path / "v.mp4", frames))
+    assert (
+        levels(vision.frames(frames, 1e9 + np.arange(50) / 10)) == (255 * from_clip[:, 0]).tolist()
+    )
+
+
+def test_a_short_clip_is_padded_with_a_warning(vision, tmp_path):
+    path = write_video(tmp_path / "v.mp4", [plain(40)] * 10 + [plain(200)] * 5)
+    with pytest.warns(MtidWarning, match=r"lasts 1\.5 s"):
+        assert levels(vision.clip(path)) == [40, 40, 200]
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "LA", "RGBA", "P", "I;16", "CMYK"])
+def test_pictures_in_any_mode(vision, tmp_path, mode):
+    image = Image.fromarray(plain(102))
+    image = (
+        Image.fromarray(np.full((48, 64), 102 * 257, np.uint16))
+        if mode == "I;16"
+        else image.convert(mode)
+    )
+    image.save(path := tmp_path / ("p.jpg" if mode == "CMYK" else "p.png"))
+    assert levels(vision.picture(path)) == [102] * 3
+
+
+def test_a_photo_is_turned_upright(vision, tmp_path):
+    upright = plain(0)
+    upright[:24, :32] = 255
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be turned clockwise
+    Image.fromarray(np.rot90(upright)).save(tmp_path / "p.png", exif=exif)
+    np.testing.assert_array_equal(vision.picture(tmp_path / "p.png"), vision.picture(upright))
+
+
+def test_unusable_media_get_a_clear_message(vision, bundle, tmp_path, cli):
+    for name, read in [("p.jpg", vision.picture), ("v.mp4", vision.clip)]:
+        (tmp_path / name).write_text("not really")
+        with pytest.raises(InputError, match=name):
+            read(tmp_path / name)
+        ends = ("--start", tmp_path / name, "--goal", tmp_path / name)
+        assert cli("mtid-plan", bundle.root, *ends).refused("no encoder", "mtid features")
+    for frame in (plain(1) / 255, plain(1).transpose(2, 0, 1)):
+        with pytest.raises(InputError, match="uint8 RGB"):
+            vision.picture(frame)
+
+
+def test_the_rolling_buffer_holds_the_last_three_seconds(vision):
+    buffer, reused = vision.rolling_buffer(), plain(0)
+    for index in range(181):
+        assert buffer.ready == (index > 83)  # the last sample of three seconds is at 2.75 s
+        reused[:] = 40 * (index // 30)
+        buffer.add(reused, 100 + index / 30)
+    buffer.add(plain(0), 105.9)  # late
+    assert levels(buffer.observation()) == [120, 160, 200]
+    with pytest.raises(InputError, match="went back"):
+        buffer.add(reused, 0)
+    buffer.add(plain(0), 1e12)
+    assert levels(buffer.observation()) == [240] * 3
+    buffer.clear()
+    with pytest.raises(InputError, match="needs 3 s"):
+        buffer.observation()
+
+
+def test_observations_stay_consistent_while_another_thread_adds(vision):
+    buffer, stop = vision.rolling_buffer(), threading.Event()
+    for second in range(4):
+        buffer.add(plain(second), second)
+
+    def camera():
+        second = 4
+        while not stop.is_set():
+            buffer.add(plain(second % 200), second)
+            second += 1
+
+    thread = threading.Thread(target=camera)
+    thread.start()
+    try:
+        seen = [np.rint(255 * buffer.observation()[:, 0]) for _ in range(50)]
+    finally:
+        stop.set()
+        thread.join()
+    assert (np.diff(seen, axis=1) % 200 == 1).all()

@@ -1,0 +1,39 @@
+"""`tensorrt` as each of 8.6, 10 and 11 has it. Names that a release lacks are absent here too."""
+
+from enum import Enum, IntEnum
+from types import ModuleType
+
+from tests.simulator.trt_builder import builder_classes
+from tests.simulator.trt_runtime import runtime_classes
+
+_NETWORK_FLAGS = {
+    8: {"EXPLICIT_BATCH": 0},
+    10: {"EXPLICIT_BATCH": 0, "STRONGLY_TYPED": 1},
+    11: {"STRONGLY_TYPED": 0},
+}
+
+
+def make_tensorrt(device, version):
+    trt = ModuleType("tensorrt")
+    trt.__version__, major = version, int(version.partition(".")[0])
+    weak_flags = ["FP16", "OBEY_PRECISION_CONSTRAINTS"] if major < 11 else []
+    trt.BuilderFlag = Enum("BuilderFlag", ["TF32", *weak_flags])
+    trt.NetworkDefinitionCreationFlag = IntEnum(
+        "NetworkDefinitionCreationFlag", _NETWORK_FLAGS[major]
+    )
+    trt.PreviewFeature = Enum("PreviewFeature", ["PROFILE_SHARING_0806"] if major < 11 else [])
+    trt.MemoryPoolType = Enum("MemoryPoolType", ["WORKSPACE"])
+    trt.LayerType = Enum("LayerType", ["NORMALIZATION", "ELEMENTWISE"])
+    trt.DataType = Enum("DataType", ["FLOAT", "HALF", "INT32"])
+    trt.float32, trt.float16, trt.int32 = trt.DataType
+
+    class ILogger:
+        Severity = IntEnum("Severity", "INTERNAL_ERROR ERROR WARNING INFO VERBOSE", start=0)
+
+        def __init__(self):
+            self._initialised = True
+
+    trt.ILogger = ILogger
+    for public in (*builder_classes(device, trt, major), *runtime_classes(device, trt, major)):
+        setattr(trt, public.__name__, public)
+    return trt

@@ -1,0 +1,193 @@
+"""TensorRT's builder. An engine is the ONNX file itself, behind a line of build settings."""
+
+import json
+import weakref
+from types import SimpleNamespace
+
+import onnx
+
+
+def builder_classes(device, trt, major):
+    types = {1: trt.float32, 10: trt.float16}
+
+    def tensor(value):
+        kind = value.type.tensor_type
+        shape = tuple(dim.dim_value or -1 for dim in kind.shape.dim)
+        return SimpleNamespace(
+            name=value.name, shape=shape, dtype=types.get(kind.elem_type, trt.int32)
+        )
+
+    class ILayer:
+        __slots__ = ("_inputs", "_outputs", "_typed", "name", "type") + ("precision",) * (
+            major < 11
+        )
+        num_inputs = property(lambda self: len(self._inputs))
+        num_outputs = property(lambda self: len(self._outputs))
+
+        def __init__(self, node, tensors):
+            normalises = node.op_type == "LayerNormalization"
+            self.type = trt.LayerType.NORMALIZATION if normalises else trt.LayerType.ELEMENTWISE
+            self.name, self._typed = node.name, {}
+            self._inputs = [tensors.get(name) for name in node.input]
+            self._outputs = [tensors.get(name) for name in node.output]
+
+        def get_input(self, index):
+            return self._inputs[index]
+
+        def get_output(self, index):
+            return self._outputs[index]
+
+        if major < 11:
+
+            def set_output_type(self, index, dtype):
+                self._typed[index] = dtype
+
+    class INetworkDefinition:
+        num_inputs = property(lambda self: len(self._inputs))
+        num_outputs = property(lambda self: len(self._outputs))
+        num_layers = property(lambda self: len(self._layers))
+
+        def __init__(self, flags):
+            self._flags = {f.name for f in trt.NetworkDefinitionCreationFlag if flags >> f & 1}
+
+        def get_input(self, index):
+            return self._inputs[index]
+
+        def get_output(self, index):
+            return self._outputs[index]
+
+        def get_layer(self, index):
+            return self._layers[index]
+
+    class OnnxParser:
+        num_errors = property(lambda self: len(self._errors))
+
+        def __init__(self, network, logger):
+            self._network, self._errors = network, []
+
+        def get_error(self, index):
+            return self._errors[index]
+
+        def parse_from_file(self, model):
+            device.require(type(model) is str, "type: a path must be a str")
+            loaded, network = onnx.load(model), self._network
+            if major == 8 and "EXPLICIT_BATCH" not in network._flags:
+                self._errors.append("this version of the parser needs an explicit batch")
+            if major == 8 and loaded.opset_import[0].version > 17:
+                self._errors.append("opset not supported")
+            if device.fails("parse_from_file"):
+                self._errors.append("simulated parse error")
+            graph = onnx.shape_inference.infer_shapes(loaded).graph
+            tensors = {v.name: tensor(v) for v in (*graph.input, *graph.value_info, *graph.output)}
+            network._inputs = [tensors[value.name] for value in graph.input]
+            network._outputs = [tensors[value.name] for value in graph.output]
+            network._layers = [ILayer(node, tensors) for node in graph.node]
+            network._half = any(t.dtype == trt.float16 for t in tensors.values())
+            network._model, network._parser = loaded.SerializeToString(), weakref.ref(self)
+            return not self._errors
+
+    class IOptimizationProfile:
+        def __init__(self):
+            self._shapes = {}
+
+        def set_shape(self, input, min, opt, max):
+            if not all(a <= b <= c for a, b, c in zip(min, opt, max, strict=True)):
+                raise ValueError("inconsistent profile")
+            self._shapes[input] = [min, opt, max]
+
+    class ITimingCache:
+        def __init__(self, content):
+            self._content = content
+
+        def serialize(self):
+            return memoryview(self._content)
+
+    class IBuilderConfig:
+        __slots__ = ("_cache", "_flags", "_profiles", "_sharing", "_workspace", "max_aux_streams")
+
+        def __init__(self):
+            self._flags, self._profiles, self._sharing = {"TF32"}, [], major > 8
+            self._workspace, self._cache = None, lambda: ITimingCache(b"")
+
+        def set_flag(self, flag):
+            self._flags.add(flag.name)
+
+        def clear_flag(self, flag):
+            self._flags.discard(flag.name)
+
+        def set_preview_feature(self, feature, enable):
+            self._sharing = enable
+
+        def set_memory_pool_limit(self, pool, pool_size):
+            self._workspace = pool_size
+
+        def add_optimization_profile(self, profile):
+            self._profiles.append(profile._shapes)
+            return len(self._profiles) - 1
+
+        def create_timing_cache(self, serialized_timing_cache):
+            whole = not serialized_timing_cache.replace(b"timed;", b"")
+            return ITimingCache(serialized_timing_cache) if whole else None
+
+        def set_timing_cache(self, cache, ignore_mismatch):
+            self._cache = weakref.ref(cache)
+            return True
+
+    class Builder:
+        def __init__(self, logger):
+            device.enter("Builder")
+            self._logger = weakref.ref(logger)
+
+        def create_network(self, flags=0):
+            return INetworkDefinition(flags)
+
+        def create_builder_config(self):
+            return IBuilderConfig()
+
+        def create_optimization_profile(self):
+            return IOptimizationProfile()
+
+        def build_serialized_network(self, network, config):
+            device.enter("build_serialized_network")
+            device.require(
+                network._parser(), "lifetime: the parser, which owns the weights, is gone"
+            )
+            device.require(config._cache(), "lifetime: the timing cache is gone")
+            strong = major >= 11 or "STRONGLY_TYPED" in network._flags
+            profile = config._profiles[0] if config._profiles else {}
+            problems = {
+                "simulated build failure": device.fails("build_serialized_network"),
+                "precision flags on a strongly typed network": strong and config._flags - {"TF32"},
+                "FP16 is not configured": network._half
+                and not strong
+                and "FP16" not in config._flags,
+                "no profile": any(-1 in t.shape and t.name not in profile for t in network._inputs),
+            }
+            for problem in filter(problems.get, problems):
+                self._logger().log(trt.ILogger.Severity.ERROR, problem)
+                return None
+            config._cache()._content += b"timed;"
+            norms = [one for one in network._layers if one.type == trt.LayerType.NORMALIZATION]
+            obeyed = "OBEY_PRECISION_CONSTRAINTS" in config._flags and all(
+                getattr(layer, "precision", None) == layer._typed.get(0) == trt.float32
+                for layer in norms
+            )
+            settings = {
+                "platform": [trt.__version__, device.name],
+                "profile": profile,
+                "sharing": config._sharing,
+                "workspace": config._workspace,
+                "flags": sorted(config._flags | network._flags),
+                "fp32_statistics": strong or obeyed or "FP16" not in config._flags,
+            }
+            return memoryview(json.dumps(settings).encode() + b"\n" + network._model)
+
+    return (
+        Builder,
+        IBuilderConfig,
+        ILayer,
+        INetworkDefinition,
+        IOptimizationProfile,
+        ITimingCache,
+        OnnxParser,
+    )

@@ -1,0 +1,175 @@
+"""TensorRT's runtime. Parents are held weakly, as in C++, so that the order of release shows."""
+
+import itertools
+import json
+import math
+import threading
+import weakref
+from functools import lru_cache
+from types import SimpleNamespace
+
+import numpy as np
+import onnxruntime
+
+from tests.simulator.device import Work
+
+
+@lru_cache(maxsize=16)
+def _session(model):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    return onnxruntime.InferenceSession(model, options)
+
+
+def runtime_classes(device, trt, major):
+    class Owned:
+        def _born(self, parent):
+            self._parent, self._children = weakref.ref(parent), 0
+            parent._children = getattr(parent, "_children", 0) + 1
+            device.alive[type(self).__name__] += 1
+
+        def _error(self, message, result=None):
+            logger = self._parent()
+            while isinstance(logger, Owned):
+                logger = logger._parent()
+            device.require(logger is not None, "lifetime: the logger is gone")
+            logger.log(trt.ILogger.Severity.ERROR, message)
+            return result
+
+        def __del__(self):
+            if not hasattr(self, "_parent"):
+                return
+            kind, parent = type(self).__name__, self._parent()
+            device.note(device.current, f"context: {kind} destroyed with no context current")
+            device.note(parent is not None and not self._children, f"lifetime: {kind} out of order")
+            device.alive[kind] -= 1
+            if parent is not None:
+                parent._children -= 1
+
+    class Runtime(Owned):
+        def __init__(self, logger):
+            device.enter("Runtime")
+            device.require(logger._initialised, "type: ILogger.__init__ was not called")
+            self._born(logger)
+
+        def deserialize_cuda_engine(self, serialized_engine):
+            device.enter("deserialize_cuda_engine", unsafe_in_capture=True)
+            header, _, model = bytes(serialized_engine).partition(b"\n")
+            settings = json.loads(header)
+            if device.fails("deserialize_cuda_engine"):
+                return self._error("simulated deserialisation failure")
+            if settings["platform"] != [trt.__version__, device.name]:
+                return self._error("the engine is for another platform")
+            return ICudaEngine(self, settings, _session(model))
+
+    class ICudaEngine(Owned):
+        def __init__(self, runtime, settings, session):
+            self._born(runtime)
+            self._settings, self._session = settings, session
+            self._inputs = {tensor.name: tensor for tensor in session.get_inputs()}
+            self._outputs = {tensor.name: tensor for tensor in session.get_outputs()}
+            self._types = {
+                name: np.dtype(np.int32 if "int32" in tensor.type else np.float32)
+                for name, tensor in (self._inputs | self._outputs).items()
+            }
+
+        def get_tensor_dtype(self, name):
+            return getattr(trt, self._types[name].name)
+
+        def create_execution_context(self):
+            device.enter("create_execution_context", unsafe_in_capture=True)
+            if device.fails("create_execution_context"):
+                return self._error("out of memory")
+            if self._children and not self._settings["sharing"]:
+                return self._error("profile 0 is in use by another context")
+            return IExecutionContext(self)
+
+    class IExecutionContext(Owned):
+        def __init__(self, engine):
+            self._born(engine)
+            self._addresses = {}
+            self._state = SimpleNamespace(shapes={}, finished=None, thread=None, queued=0)
+
+        def set_input_shape(self, name, shape):
+            engine = self._parent()
+            fixed = [engine._inputs[name].shape] * 3
+            low, _, high = engine._settings["profile"].get(name, fixed)
+            inside = len(shape) == len(low) and all(
+                map(lambda a, b, c: a <= b <= c, low, shape, high)
+            )
+            if device.fails("set_input_shape") or not inside:
+                return self._error(f"{name} of shape {shape} is outside the profile", False)
+            self._state.shapes = self._state.shapes | {name: tuple(shape)}
+            return True
+
+        def set_tensor_address(self, name, memory):
+            device.require(type(memory) is int, "type: an address must be an int")
+            device.require(memory % 256 == 0, "alignment: tensor address is not a multiple of 256")
+            if device.fails("set_tensor_address") or name not in self._parent()._types:
+                return self._error(f"cannot bind {name}", False)
+            self._addresses[name] = memory
+            return True
+
+        def execute_async_v3(self, stream_handle):
+            device.enter("execute_async_v3")
+            engine, state, shapes = self._parent(), self._state, self._state.shapes
+            device.require(engine and engine._parent(), "lifetime: the engine or runtime is gone")
+            if device.fails("execute_async_v3"):
+                return self._error("simulated enqueue failure", False)
+            unset = set(engine._settings["profile"]) - set(shapes)
+            if unset or set(engine._types) - set(self._addresses):
+                return self._error("not all shapes and addresses are set", False)
+            if device.queue(stream_handle).capture is not None:
+                device.require(state.finished == shapes, "capture: no finished run at these shapes")
+            device.submit(stream_handle, _work(engine, state, self._place(engine, shapes)))
+            return True
+
+        def _place(self, engine, shapes):
+            """Each tensor's allocation, offset and view."""
+            sizes = {
+                axis: size
+                for name, shape in shapes.items()
+                for axis, size in zip(engine._inputs[name].shape, shape, strict=True)
+            }
+            places, spans = {}, {}
+            for name, tensor in (engine._inputs | engine._outputs).items():
+                shape = [sizes[axis] if isinstance(axis, str) else axis for axis in tensor.shape]
+                address, size = self._addresses[name], 4 * math.prod(shape)
+                memory, offset = device.locate(address, size)
+                view = memory.data[offset : offset + size].view(engine._types[name]).reshape(shape)
+                places[name], spans[name] = (memory, offset, view), (address, address + size)
+            for one, other in itertools.product(engine._outputs, spans):
+                apart = spans[one][1] <= spans[other][0] or spans[other][1] <= spans[one][0]
+                device.require(apart or one == other, "bounds: an output overlaps another tensor")
+            return places
+
+        def __del__(self):
+            device.note(not device.in_use(self._state), "lifetime: context destroyed while in use")
+            super().__del__()
+
+    def _work(engine, state, places):
+        shapes, session, outputs = state.shapes, engine._session, list(engine._outputs)
+
+        def prepare():
+            device.require(state.shapes == shapes, "capture: shapes changed since the capture")
+            alone = not state.queued or state.thread == threading.get_ident()
+            device.require(alone, "thread: an execution context serves two threads at once")
+            state.thread, state.queued = threading.get_ident(), state.queued + 1
+
+        def run():
+            state.queued -= 1
+            feed = {}
+            for name, (memory, offset, view) in places.items():
+                if name not in outputs:
+                    written = memory.types.get(offset, view.dtype)
+                    device.require(written == view.dtype, f"type: {name} was written as {written}")
+                    feed[name] = view
+            for name, value in zip(outputs, session.run(outputs, feed), strict=True):
+                memory, offset, view = places[name]
+                view[:], memory.types[offset] = value * device.corruption.get(name, 1), view.dtype
+            state.finished = shapes
+
+        return Work("execute", run, [state, *(place[0] for place in places.values())], prepare)
+
+    device.corruption = {}  # a factor by output name, to stand for a wrong kernel
+    return Runtime, ICudaEngine, IExecutionContext
