@@ -199,9 +199,8 @@ def features_command(
         return
     say(f"Videos extracted: {len(report.extracted)}. Already up to date: {len(report.reused)}.")
     _print_skipped(report.skipped)
-    say(
-        f"Next: give each step a row in {out / 'steps.csv'}, then: {command_line('mtid', 'data', out)}"
-    )
+    say(f"Next: give each step a row in {out / 'steps.csv'}.")
+    say(f"Then: {command_line('mtid', 'data', out)}")
 
 
 @app.command("settings")
@@ -218,7 +217,9 @@ def settings_command(
         print_json(settings)
         return
     for key, value in settings.items():
-        say(f"{key}={value if isinstance(value, str) else json.dumps(value, separators=',:')}")
+        say(
+            f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
+        )
 
 
 def _settings(assignments: list[str] | None, window: str | None = None) -> dict[str, object]:

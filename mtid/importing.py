@@ -72,7 +72,8 @@ class _Theirs:
         stored = read_torch_file(path).get(key)
         if not isinstance(stored, dict):
             raise CheckpointError(
-                f"{path} has no {key!r} weights. Are --planner and --classifier the right way round?"
+                f"{path} has no {key!r} weights. "
+                "Are --planner and --classifier the right way round?"
             )
         self.tensors = {re.sub(r"^(module\.)+", "", str(name)): t for name, t in stored.items()}
         self._left = {name for name in self.tensors if not _IGNORED.fullmatch(name)}

@@ -23,7 +23,7 @@ from tests.simulator import install
 
 
 def _arrange(fault, point):
-    """`kill` and `interrupt` strike at the n-th flush to disk; `full` there, and `quota` at n bytes."""
+    """`kill`, `interrupt` and `full` strike at the n-th flush to disk, `quota` at n bytes."""
     if fault == "quota":
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (point, point))

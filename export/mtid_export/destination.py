@@ -16,7 +16,7 @@ _OUR_FILES = re.compile(
 
 
 def check_bundle_output(out: Path) -> None:
-    """Allow nothing, an empty folder, or a bundle, even a damaged one, with only our files in it."""
+    """Allow a new path, an empty folder, or a bundle that holds only our files."""
     has_manifest = starts_with(FORMAT.encode(), within=64)
 
     def is_ours(path: Path) -> bool:

@@ -56,7 +56,7 @@ def export_bundle(
     min_agreement: float | None = None,
     encoder: str | None = None,
 ) -> Bundle:
-    """Write `out`, by default the checkpoint's name with `.bundle`. Engines are built separately."""
+    """Write `out`, by default the checkpoint's name with `.bundle`. It builds no engines."""
     if not precisions or not set(precisions) <= set(FALLBACKS):
         raise InputError(f"precisions must be among {', '.join(FALLBACKS)}, not {precisions!r}.")
     if min_agreement is not None and not 0 <= min_agreement <= 100:

@@ -1,4 +1,4 @@
-"""An ONNX graph with its weights kept apart as arrays, so that passes share them without copying."""
+"""An ONNX graph with its weights kept apart as arrays, which passes share without copying."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

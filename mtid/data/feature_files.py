@@ -45,7 +45,7 @@ def average_into_seconds(rows: Floats, fps: float) -> Floats:
     slack = 1e-9  # 29.97 × 100 must not land just beside 2997
     if fps < 1:
         seconds = np.arange(math.ceil(len(rows) / fps - slack))
-        return rows[np.minimum((seconds * fps + slack).astype(int), len(rows) - 1)]
+        return np.asarray(rows[np.minimum((seconds * fps + slack).astype(int), len(rows) - 1)])
     second_of_row = (np.arange(len(rows)) / fps + slack).astype(int)
     _, first, counts = np.unique(second_of_row, return_index=True, return_counts=True)
     means: Floats = np.add.reduceat(rows, first) / counts[:, None].astype(np.float32)

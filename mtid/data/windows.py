@@ -79,7 +79,8 @@ def cut_windows(
 
     def observe(first_rows: Ints) -> Floats:
         inside = np.clip(first_rows, 0, rows - OBSERVATION_SECONDS)
-        return features[inside[:, None] + np.arange(OBSERVATION_SECONDS)].reshape(len(inside), -1)
+        seconds: Floats = features[inside[:, None] + np.arange(OBSERVATION_SECONDS)]
+        return seconds.reshape(len(inside), -1)
 
     ids = np.array([step.id for step in steps], np.int64)
     start_offset, goal_offset = OFFSETS[setting]

@@ -118,7 +118,7 @@ def _may_extend(out: Path) -> bool:
 
 
 def _find_videos(folder: Path, out: Path) -> tuple[dict[str, Path], list[Skipped]]:
-    """Videos by name, which is their path below `folder` without the suffix, and the other files."""
+    """Videos by name, their path below `folder` less the suffix, and the other files."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Expected a folder of videos.")
     named: dict[str, Path] = {}

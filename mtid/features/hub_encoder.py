@@ -64,7 +64,8 @@ class HubEncoder:
             width = self.encode(self._probe.numpy()).shape[1]
         except Exception as error:  # whatever a model's own code raises
             raise EncoderError(
-                f"{source} does not load as an image model with a pooled output ({error}). {_OWN_GRAPH}"
+                f"{source} does not load as an image model with a pooled output ({error}). "
+                + _OWN_GRAPH
             ) from None
         checksum = sha256_of(*sorted(folder.glob("*.safetensors")))
         name, commit = (str(folder), None) if local else (source, folder.name)

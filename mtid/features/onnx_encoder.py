@@ -7,9 +7,9 @@ import onnx
 
 from mtid.data.text_files import read_json
 from mtid_runtime.arrays import Floats
-from mtid_runtime.backends.onnx_runtime import open_session
 from mtid_runtime.checksums import sha256_of
 from mtid_runtime.errors import EncoderError
+from mtid_runtime.onnx_sessions import open_session
 from mtid_runtime.records import from_plain
 from mtid_runtime.vision.pixels import probe_inputs
 from mtid_runtime.vision.spec import EncoderSpec, Preprocessing
@@ -49,12 +49,14 @@ class OnnxEncoder:
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise EncoderError(
                 f"{self._path} does not take one float32 input of shape {pixels.shape}. Check "
-                f"size, crop and layout in {DECLARATION}, and that the batch axis is dynamic: {error}"
+                f"size, crop and layout in {DECLARATION}, and that the batch axis is "
+                f"dynamic: {error}"
             ) from None
         if features.ndim < 2 or features.size != len(pixels) * max(features.shape[1:]):
             raise EncoderError(
                 f"{self._path} gives {self.output_name} of shape {features.shape} for "
-                f"{len(pixels)} inputs; expected one vector each. Name a pooled output in {DECLARATION}."
+                f"{len(pixels)} inputs; expected one vector each. Name a pooled output in "
+                f"{DECLARATION}."
             )
         return features.reshape(len(pixels), -1)
 

@@ -120,5 +120,5 @@ class UNet(nn.Module):
         x = two_blocks(x)
         for lengthen in self.lengthen:
             x = lengthen(two_blocks(torch.cat([x, skips.pop()], dim=1)))
-        x = self.output(self.head(x))
-        return x.transpose(1, 2)
+        out: Tensor = self.output(self.head(x))
+        return out.transpose(1, 2)

@@ -1,7 +1,7 @@
 """Plan from a bundle, without PyTorch: `bundle` → `backends` → `planner`."""
 
-from mtid_runtime.backends.onnx_runtime import share_thread_pool
 from mtid_runtime.errors import MtidError, MtidWarning
+from mtid_runtime.onnx_sessions import share_thread_pool
 from mtid_runtime.plan import Alternative, Plan
 from mtid_runtime.planner import Planner
 

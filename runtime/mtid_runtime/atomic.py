@@ -1,7 +1,7 @@
 """Publish files and folders whole or not at all.
 
 Work goes into a hidden `.NAME.*.partial` folder beside the target, which its writer keeps locked.
-A partial folder that nobody has locked was left by a killed process, and the next writer removes it.
+One that nobody has locked was left by a killed process, and the next writer removes it.
 """
 
 import ctypes

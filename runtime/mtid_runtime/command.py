@@ -42,7 +42,7 @@ def run(app: typer.Typer) -> None:
     log.setLevel(logging.INFO)
     with warnings.catch_warnings():
         warnings.simplefilter("default", MtidWarning)
-        warnings.showwarning = lambda message, *_: notify(f"Warning: {message}", "yellow")  # type: ignore[assignment]
+        warnings.showwarning = lambda message, *_: notify(f"Warning: {message}", "yellow")
         try:
             app()
         except MtidError as error:

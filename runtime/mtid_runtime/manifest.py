@@ -29,7 +29,7 @@ def _check_inside(path: str) -> None:
 
 @dataclass(frozen=True)
 class Tensor:
-    """A named axis, always the first, is dynamic: `batch`, or `queries` beside a batch of samples."""
+    """A named first axis is dynamic: `batch`, or `queries` beside a batch of samples."""
 
     name: str
     dtype: Literal["float32", "int32"]

@@ -131,7 +131,8 @@ class Planner:
         if not (np.isfinite(scores).all() and (logits is None or np.isfinite(logits).all())):
             advice = ", or plan with precision fp32" if self.precision != "fp32" else ""
             raise PlanningError(
-                f"The scores are not finite, so there is no plan. Check the features' scale{advice}."
+                "The scores are not finite, so there is no plan. "
+                f"Check the features' scale{advice}."
             )
         names, ranked = self.manifest.steps, rank_plans(scores.argmax(axis=2))
         alternatives = [

@@ -131,7 +131,14 @@ def test_many_samples_run_classifier_and_interpolation_once(device, root, query)
 
 @pytest.mark.parametrize(
     "fault",
-    ["no bindings", "cuStreamBeginCapture", "cuStreamEndCapture", "cuGraphInstantiate", "enqueue"],
+    [
+        "no bindings",
+        "cuStreamBeginCapture",
+        "cuStreamEndCapture",
+        "cuGraphInstantiate",
+        "faithful capture",
+        "enqueue",
+    ],
 )
 def test_without_a_capture_it_enqueues_and_says_so(
     device, root, query, fault, monkeypatch, cli, tmp_path
@@ -141,7 +148,9 @@ def test_without_a_capture_it_enqueues_and_says_so(
     if fault == "no bindings":
         monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
     elif fault == "enqueue":
-        device.fail("execute_async_v3", after=2 * 12 + 5)  # past the warm-up, inside a capture
+        device.fail(
+            "execute_async_v3", after=4 * 12 + 2 * 10 + 5
+        )  # past the warm-up, inside a capture
     else:
         device.fail(fault, after=2)
     for name, observation in zip("sg", query, strict=True):
@@ -152,7 +161,7 @@ def test_without_a_capture_it_enqueues_and_says_so(
     )
     assert (result.json["backend"], result.json["step_ids"]) == ("tensorrt", expected)
     assert "no CUDA graph" in result.err
-    assert (device.counts - before)["cuGraphLaunch"] <= 2
+    assert (device.counts - before)["cuGraphLaunch"] == 3 * (fault == "faithful capture")
 
 
 @pytest.mark.parametrize(

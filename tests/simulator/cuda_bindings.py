@@ -44,6 +44,8 @@ def make_bindings(device):
         captured, queue.capture, queue.capturing_thread = queue.capture, None, None
         if device.fails("cuStreamEndCapture"):
             return CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, None
+        if device.fails("faithful capture"):
+            captured = [work for index, work in enumerate(captured) if index != 5]
         device.graphs[graph := ("graph", next(handles))] = captured
         return ok, graph
 

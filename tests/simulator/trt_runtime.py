@@ -80,17 +80,27 @@ def runtime_classes(device, trt, major):
             device.enter("create_execution_context", unsafe_in_capture=True)
             if device.fails("create_execution_context"):
                 return self._error("out of memory")
-            if self._children and not self._settings["sharing"]:
-                return self._error("profile 0 is in use by another context")
             return IExecutionContext(self)
 
     class IExecutionContext(Owned):
         def __init__(self, engine):
             self._born(engine)
             self._addresses = {}
+            self._profile = -1 if major == 8 and engine._children > 1 else 0
             self._state = SimpleNamespace(shapes={}, finished=None, thread=None, queued=0)
 
+        active_optimization_profile = property(lambda self: self._profile)
+
+        def set_optimization_profile_async(self, profile_index, stream_handle):
+            device.queue(stream_handle)
+            if not self._parent()._settings["sharing"]:
+                self._error("profile 0 is in use by another context")
+                raise RuntimeError("Error in set optimization profile async.")
+            self._profile = profile_index
+
         def set_input_shape(self, name, shape):
+            if self._profile < 0:
+                return self._error("no optimization profile is selected", False)
             engine = self._parent()
             fixed = [engine._inputs[name].shape] * 3
             low, _, high = engine._settings["profile"].get(name, fixed)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 _BYTES = 2**29  # far beyond any cache
+_PASSES = 3
 
 
 class BandwidthMeter:
@@ -15,11 +16,14 @@ class BandwidthMeter:
 
     def read(self) -> None:
         """A maximum over bytes is pure streaming, and releases the GIL."""
+        passes = []
         with ThreadPoolExecutor(len(self._shares)) as pool:
-            list(pool.map(np.max, self._shares))  # starts the threads
-            began = time.perf_counter()
-            list(pool.map(np.max, self._shares))
-            self._readings.append(_BYTES / (time.perf_counter() - began))
+            for _ in range(_PASSES):
+                began = time.perf_counter()
+                list(pool.map(np.max, self._shares))
+                passes.append(time.perf_counter() - began)
+        # The best, since a low reading would flatter every contender.
+        self._readings.append(_BYTES / min(passes))
 
     def bytes_per_second(self) -> float:
         return float(np.median(self._readings))

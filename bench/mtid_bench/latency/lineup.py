@@ -39,7 +39,7 @@ class Lineup:
     def add_ours(
         self, bundle: Bundle, backend: str, precisions: Sequence[str], cases: list[Case], label: str
     ) -> None:
-        """Without `precisions`: the back end's default, and on the CPU INT8 if the bundle has it."""
+        """Without `precisions`: the back end's default, and on the CPU also any INT8."""
         cases = cases + [Case(camera=True)] * (bundle.manifest.encoder is not None)
         wanted: list[str | None] = [*dict.fromkeys(precisions)] or [None]
         for precision in wanted:
@@ -64,8 +64,8 @@ class Lineup:
             too_far = precision == "fp32" and error > FP32_TOLERANCE
             if too_far or relative is None or relative > RELATIVE_TOLERANCE[precision]:
                 raise BackendError(
-                    f"{facts['name']} fails the parity check: its scores are up to {error:.2g} from "
-                    f"those stored in {bundle.root}. Check that both come from one checkpoint."
+                    f"{facts['name']} fails the parity check: its scores are up to {error:.2g} "
+                    f"from those in {bundle.root}. Check that both come from one checkpoint."
                 )
             self.stack.push(unless_seated.pop_all())
         usual = bundle.manifest.schedule is None or steps == 10
@@ -75,7 +75,7 @@ class Lineup:
         return self.seats[-1]
 
     def add_peers(self, bundle: Bundle, checkpoint: Path, plain: Path | None) -> dict[str, str]:
-        """Eager PyTorch, and the other peers if `plain` graphs are given. Returns those left out."""
+        """Eager PyTorch, and with `plain` graphs the other peers. Returns those left out."""
         backend = "onnxruntime" if self.seats[0].facts["device"] == "CPU" else "tensorrt"
         self.add(
             Entry("eager", bundle.root, self.threads, backend, source=checkpoint), bundle, [Case()]

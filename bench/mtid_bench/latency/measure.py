@@ -1,6 +1,7 @@
 """Time every contender in one run, taking turns, so that a slow spell hits them all alike."""
 
 import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -14,15 +15,16 @@ from mtid_bench.latency.contenders import Case
 from mtid_bench.latency.lineup import Lineup, Seat
 from mtid_bench.latency.results import LatencyReport, Result
 from mtid_bench.machine import describe_machine
-from mtid_runtime.backends.onnx_runtime import usable_cores
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.errors import InputError
 from mtid_runtime.limits import check_range, check_samples
+from mtid_runtime.onnx_sessions import usable_cores
 from mtid_runtime.terminal import log, progress
 
 RUNS = 50
 _ROUNDS = 10
 _WARM_UP = 3
+_SPIN_DOWN_SECONDS = 0.05  # a thread pool spins for a while after its last job
 
 
 @dataclass
@@ -123,10 +125,10 @@ def _take_turns(timings: list[_Timings], runs: int, threads: int) -> float:
     with progress("Timing", runs) as advance:
         for count in turns:
             for timing in timings:
-                # The untimed call outlasts the spinning threads of whoever ran before.
                 timing.seconds += timing.seat.worker.call("time", timing.case, 1, count)
                 if timing.single:
                     timing.stages.append(timing.seat.worker.call("stages", timing.case))
+                time.sleep(_SPIN_DOWN_SECONDS)
             meter.read()
             advance(count)
     return meter.bytes_per_second()

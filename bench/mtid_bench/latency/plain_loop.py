@@ -15,7 +15,7 @@ Parts = Mapping[str, Callable[..., Any]]
 
 
 class Peer(Contender):
-    """A subclass sets `parts` and `mask`, over the arrays that `place` makes: NumPy's or PyTorch's."""
+    """A subclass sets `parts` and `mask`, over the kind of array that `place` makes."""
 
     parts: Parts
     mask: Any

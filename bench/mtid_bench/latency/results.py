@@ -54,8 +54,12 @@ class LatencyReport:
     def tables(self) -> list[tuple[list[str], list[list[str]]]]:
         first = self.results[0].p50_ms
         times = [
-            [r.name, r.device, *(f"{ms:.2f}" for ms in (r.p50_ms, r.p90_ms, r.p99_ms, r.max_ms))]
-            + [f"{r.p50_ms / first:.2f}×"]
+            [
+                r.name,
+                r.device,
+                *(f"{ms:.2f}" for ms in (r.p50_ms, r.p90_ms, r.p99_ms, r.max_ms)),
+                f"{r.p50_ms / first:.2f}×",
+            ]
             for r in self.results
         ]
         costs = [

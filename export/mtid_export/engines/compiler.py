@@ -72,19 +72,23 @@ class Compiler:
         if self.precision == "fp16":
             config.set_flag(api.BuilderFlag.FP16)
             config.set_flag(api.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
-            for index in range(network.num_layers):
-                self._pin_to_fp32(network.get_layer(index))
+            self._pin_to_fp32(network)
 
-    def _pin_to_fp32(self, layer: Any) -> None:
+    def _pin_to_fp32(self, network: Any) -> None:
         """Under weak typing, the graph's casts are only hints."""
-        api = self.trt.api
-        marked = layer.type == api.LayerType.NORMALIZATION or keeps_fp32(layer.name)
-        tensors = [layer.get_input(i) for i in range(layer.num_inputs)]
-        tensors += [layer.get_output(i) for i in range(layer.num_outputs)]
-        if marked and all(tensor is None or tensor.dtype == api.float32 for tensor in tensors):
-            layer.precision = api.float32
-            for index in range(layer.num_outputs):
-                layer.set_output_type(index, api.float32)
+        api, pinned = self.trt.api, set[str]()
+        for layer in map(network.get_layer, range(network.num_layers)):
+            inputs = [t for t in map(layer.get_input, range(layer.num_inputs)) if t is not None]
+            outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
+            # Of a node's layers the parser names only one, which leaves out a Gemm's bias.
+            follows = layer.name.startswith("(Unnamed") and any(t.name in pinned for t in inputs)
+            wanted = layer.type == api.LayerType.NORMALIZATION or keeps_fp32(layer.name) or follows
+            if not wanted or not inputs or any(t.dtype != api.float32 for t in inputs):
+                continue
+            if outputs[0].dtype == api.float32:
+                layer.precision = api.float32
+                layer.set_output_type(0, api.float32)
+                pinned.add(outputs[0].name)
 
     def _attach_cache(self, config: Any, stored: bytes) -> Any:
         """The stored timing cache, or a new one if TensorRT will not have it."""
@@ -104,7 +108,7 @@ class Compiler:
         signs += [message for message in self.trt.messages if _BAKED_BATCH_WARNING in message]
         if signs:
             raise EngineError(
-                f"{path} has a batch size baked in ({signs[0]}). Export it with a dynamic batch axis."
+                f"{path} has a batch size baked in ({signs[0]}). Its batch axis must be dynamic."
             )
 
     def _check(self, result: Any, action: str) -> Any:

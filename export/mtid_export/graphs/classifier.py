@@ -40,8 +40,8 @@ def _features(g: Builder, model: DiffusionPlanner) -> Rows:
     net = model.classifier
     x = linear(g, observations(g, model), net.embedding)
     if isinstance(net, MlpClassifier):
-        x = apply(g, "Relu", feed_forward(g, x, net.hidden, net.narrow, "Relu"))
+        x = apply(g, "Relu", feed_forward(g, x, net.hidden, net.narrow))
         return mix(g, x, _MEAN_OF_TWO)
     x = encoder_layers(g, apply(g, "Relu", x), net.layers)
     x = layer_norm(g, mix(g, x, _MEAN_OF_TWO), net.norm)
-    return apply(g, "Relu", feed_forward(g, x, net.hidden, net.narrow, "Relu"))
+    return apply(g, "Relu", feed_forward(g, x, net.hidden, net.narrow))

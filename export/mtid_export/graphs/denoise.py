@@ -22,15 +22,15 @@ from mtid_export.graphs.layers import (
     Rows,
     apply,
     convolve,
-    feed_forward,
-    group_norm,
+    group_norm_mish,
     layer_norm,
     linear,
+    linear_mish,
 )
 
 
 def denoise_graph(model: DiffusionPlanner) -> Graph:
-    """`query` says which row of `condition` each sample uses. `mtid_runtime.ddim` explains `update`."""
+    """`query` gives each sample's row of `condition`. `mtid_runtime.ddim` explains `update`."""
     g, sizes = Builder("denoise"), condition_sizes(model)
     horizon, steps = model.problem.horizon, len(model.problem.steps)
     x = g.input("x", "batch", horizon, steps)
@@ -97,26 +97,26 @@ class _UNetWriter:
         h = apply(g, "Add", h, self.times[j])
         if block.cross is not None:
             y = layer_norm(g, self._add_part(h, self.contexts[j]), block.cross.norm)
-            update = feed_forward(g, y, block.cross.expand, block.cross.contract, "Mish")
+            update = linear(g, linear_mish(g, y, block.cross.expand), block.cross.contract)
             h = apply(g, "Add", apply(g, "Add", h, y), update)
         return apply(g, "Add", self._unit(h, block.second), residual)
 
     def _enter(self, x: Rows) -> tuple[Rows, Rows]:
-        """The first unit and residual: the steps' share here, the other columns' from `condition`."""
+        """The first unit and residual: the steps' share, plus the rest from `condition`."""
         g, block = self.g, self.blocks[0]
         no_bias = torch.zeros(block.first.conv.out_channels)
         with g.scope(KEEP_FP32):
             h = convolve(g, x, taps_of(block.first.conv, self.columns), no_bias, x.length)
             residual = linear(g, x, Affine(residual_of(block).weight[self.columns], no_bias))
-        h = group_norm(g, self._add_part(h, self.entries[0]), block.first.norm)
-        return apply(g, "Mish", h), self._add_part(residual, self.entries[1])
+        h = group_norm_mish(g, self._add_part(h, self.entries[0]), block.first.norm)
+        return h, self._add_part(residual, self.entries[1])
 
     def _add_part(self, x: Rows, part: str) -> Rows:
         return apply(self.g, "Add", x, part if x.length == 1 else self.g.reshape(part, x.width))
 
     def _unit(self, x: Rows, unit: Unit) -> Rows:
         x = convolve(self.g, x, taps_of(unit.conv), bias_of(unit.conv), x.length)
-        return apply(self.g, "Mish", group_norm(self.g, x, unit.norm))
+        return group_norm_mish(self.g, x, unit.norm)
 
     def _resample(self, x: Rows, conv: nn.Module, level: int) -> Rows:
         with self.g.scope(f"level{level}"):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from mtid.models.base import PlannerModel
 from mtid_export.engines.marks import KEEP_FP32
 from mtid_export.graphs.builder import Builder, Value
+from mtid_export.precision.lowering import MISH_OF_NEGATIVE
 from mtid_runtime.arrays import Array
 
 
@@ -69,7 +70,7 @@ def mix(g: Builder, x: Rows, matrix: Array | Tensor, offset: Tensor | None = Non
 
 
 def convolve(g: Builder, x: Rows, taps: Mapping[int, Tensor], bias: Tensor, length: int) -> Rows:
-    """out[p] = Σ x[p + offset] @ taps[offset], as one product, without taps that see only padding."""
+    """out[p] = Σ x[p + offset] @ taps[offset], as one product. Taps on padding alone drop out."""
     picks = {offset: np.eye(length, x.length, offset) for offset in taps}
     used = [offset for offset, pick in picks.items() if pick.any()]
     gather = np.stack([picks[offset] for offset in used], axis=1).reshape(-1, x.length)
@@ -86,8 +87,12 @@ def layer_norm(g: Builder, x: Rows, norm: nn.LayerNorm) -> Rows:
     return x.renamed(g.op("LayerNormalization", x.name, norm.weight, norm.bias, epsilon=norm.eps))
 
 
-def group_norm(g: Builder, x: Rows, norm: nn.GroupNorm) -> Rows:
-    """LayerNormalization over each group, since GroupNormalization is newer than opset 17."""
+def linear_mish(g: Builder, x: Rows, layer: nn.Linear) -> Rows:
+    return apply(g, MISH_OF_NEGATIVE, linear(g, x, Affine(-layer.weight.T, -layer.bias)))
+
+
+def group_norm_mish(g: Builder, x: Rows, norm: nn.GroupNorm) -> Rows:
+    """Uses LayerNormalization over each group, since GroupNormalization is newer than opset 17."""
     size = x.width // norm.num_groups
 
     def normalise(groups: str, axis: int, *shape: int) -> str:
@@ -99,7 +104,8 @@ def group_norm(g: Builder, x: Rows, norm: nn.GroupNorm) -> Rows:
     else:
         y = g.op("Transpose", g.reshape(x.name, x.length, norm.num_groups, size), perm=[0, 2, 1, 3])
         y = g.op("Transpose", normalise(y, 2, x.length, size), perm=[0, 2, 1, 3])
-    return x.renamed(g.op("Add", g.op("Mul", g.reshape(y, x.width), norm.weight), norm.bias))
+    negative = g.op("Add", g.op("Mul", g.reshape(y, x.width), -norm.weight), -norm.bias)
+    return x.renamed(g.op(MISH_OF_NEGATIVE, negative))
 
 
 def projections(attention: nn.MultiheadAttention) -> tuple[Affine, Affine, Affine]:
@@ -136,8 +142,8 @@ def attend(
     return linear(g, x.renamed(joined), attention.out_proj)
 
 
-def feed_forward(g: Builder, x: Rows, first: nn.Linear, second: nn.Linear, kind: str) -> Rows:
-    return linear(g, apply(g, kind, linear(g, x, first)), second)
+def feed_forward(g: Builder, x: Rows, first: nn.Linear, second: nn.Linear) -> Rows:
+    return linear(g, apply(g, "Relu", linear(g, x, first)), second)
 
 
 def encoder_layers(g: Builder, x: Rows, layers: nn.Sequential, alone: bool = False) -> Rows:
@@ -147,6 +153,6 @@ def encoder_layers(g: Builder, x: Rows, layers: nn.Sequential, alone: bool = Fal
         attention = layer.self_attn
         update = linear(g, x, single_key_attention(attention)) if alone else attend(g, x, attention)
         x = layer_norm(g, apply(g, "Add", x, update), layer.norm1)
-        update = feed_forward(g, x, layer.linear1, layer.linear2, "Relu")
+        update = feed_forward(g, x, layer.linear1, layer.linear2)
         x = layer_norm(g, apply(g, "Add", x, update), layer.norm2)
     return x

@@ -15,7 +15,7 @@ from mtid_runtime.manifest import GraphName
 
 @torch.no_grad()
 def model_graphs(model: PlannerModel) -> dict[GraphName, Graph]:
-    """FP32 graphs in run order, with Mish still one node. The model is only read."""
+    """FP32 graphs in run order, still to be lowered to a precision. The model is only read."""
     if isinstance(model, SkipPlanner):
         return {"planner": skip_plan_graph(model)}
     assert isinstance(model, DiffusionPlanner)

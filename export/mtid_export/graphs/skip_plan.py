@@ -28,7 +28,7 @@ def skip_plan_graph(model: SkipPlanner) -> Graph:
     with g.scope("embedding"):
         width = model.problem.observation_dim // OBSERVATION_SECONDS
         rows = Rows(g.reshape(observations(g, model).name, width), OBSERVATION_SECONDS, width)
-        rows = feed_forward(g, rows, net.embed.hidden, net.embed.output, "Relu")
+        rows = feed_forward(g, rows, net.embed.hidden, net.embed.output)
         ends = _along_time(g, rows, net.merge, slice(None))._replace(length=2)
     sub_chains = [_decode(g, ends, decoder, horizon) for decoder in decoders]
     if net.accumulator is None:
@@ -52,7 +52,7 @@ def _decode(g: Builder, ends: Rows, decoder: SubChainDecoder, horizon: int) -> R
         y = layer_norm(g, x, layer.norm2)
         x = apply(g, "Add", x, attend(g, y, layer.multihead_attn, decoder.memory))
         y = layer_norm(g, x, layer.norm3)
-        x = apply(g, "Add", x, feed_forward(g, y, layer.linear1, layer.linear2, "Relu"))
+        x = apply(g, "Add", x, feed_forward(g, y, layer.linear1, layer.linear2))
     return layer_norm(g, mix(g, x, np.eye(3, horizon + 1)), decoder.norm)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-import numpy as np
 import onnx
 
 from mtid_export.engines.marks import KEEP_FP32
@@ -11,6 +10,10 @@ from mtid_export.precision.fp16 import to_fp16
 from mtid_export.precision.int8 import to_int8
 from mtid_export.precision.rewriting import Rewriter
 from mtid_runtime.manifest import Precision
+
+# A placeholder operator, z ↦ Mish(−z). The layer before it supplies the sign for nothing, which
+# saves the CPU form an operator.
+MISH_OF_NEGATIVE = "MishOfNegative"
 
 # Scopes to keep in FP32, tried in order until the plans agree. A wrong task spoils a whole plan,
 # and the outer levels of the U-Net hold few weights but feed the scores directly.
@@ -33,7 +36,7 @@ def lower(graph: Graph, precision: Precision, keep_fp32: Collection[str] = ()) -
         node = copy_node(original)
         if set(keep_fp32) & set(node.name.split("/")):
             node.name = f"{KEEP_FP32}/{node.name}"
-        if node.op_type != "Mish":
+        if node.op_type != MISH_OF_NEGATIVE:
             out.nodes.append(node)
         elif precision == "fp16":
             _mish_by_softplus(out, node)
@@ -50,15 +53,15 @@ def scopes_in(graphs: Collection[Graph]) -> set[str]:
 
 
 def _mish_by_softplus(out: Rewriter, node: onnx.NodeProto) -> None:
-    """The form that TensorRT fuses into one kernel."""
-    (x,) = node.input
+    """The usual form, which TensorRT fuses into one kernel."""
+    x = out.op(node, "Neg", node.input[0])
     out.replace(node, "Mul", x, out.op(node, "Tanh", out.op(node, "Softplus", x)))
 
 
 def _mish_by_sigmoid(out: Rewriter, node: onnx.NodeProto) -> None:
-    """tanh(softplus(x)) = 2 / (1 + sigmoid(−x)²) − 1. ONNX Runtime's Softplus is not vectorised."""
-    (x,) = node.input
-    one, two = (out.constant(f"mish/{n}", np.array(n, np.float32)) for n in (1, 2))
-    s = out.op(node, "Sigmoid", out.op(node, "Neg", x))
-    ratio = out.op(node, "Div", two, out.op(node, "Add", out.op(node, "Mul", s, s), one))
-    out.replace(node, "Mul", x, out.op(node, "Sub", ratio, one))
+    """Mish(−z) = z − z / d, with d = (sigmoid(z)² + 1) / 2. ONNX Runtime's Softplus is scalar."""
+    (z,) = node.input
+    s = out.op(node, "Sigmoid", z)
+    # One operator for a multiply and an add; d lies within its clipping range.
+    d = out.op(node, "HardSigmoid", out.op(node, "Mul", s, s), alpha=0.5, beta=0.5)
+    out.replace(node, "Sub", z, out.op(node, "Div", z, d))

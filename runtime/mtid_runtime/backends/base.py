@@ -23,7 +23,11 @@ class Answer(NamedTuple):
 
 
 class Backend(ABC):
-    """A subclass allocates `_host`: the program's inputs and outputs, each `max_rows` long."""
+    """A subclass allocates `_host`: the program's inputs and outputs, each `max_rows` long.
+
+    No local variable may hold one of them: pinned memory is freed at `close`, and a debugger that
+    prints a traceback's locals would then crash.
+    """
 
     name: ClassVar[str]
     device: str
@@ -64,16 +68,15 @@ class Backend(ABC):
         for first in range(0, queries, per_pass):
             part, count = slice(first, first + per_pass), min(per_pass, queries - first)
             with self._exclusive():
-                host = self._host
-                host["start"][:count], host["goal"][:count] = start[part], goal[part]
+                self._host["start"][:count], self._host["goal"][:count] = start[part], goal[part]
                 if logits is None:
                     self._execute(count, count, with_once=True)
-                    scores[part] = host["scores"][:count, None]
+                    scores[part] = self._host["scores"][:count, None]
                     continue
                 given = -1 if tasks is None else tasks[part, None]
-                host["given_task"][:count] = np.arange(logits.shape[1]) == given
+                self._host["given_task"][:count] = np.arange(logits.shape[1]) == given
                 self._sample(noise[part], scores[part])
-                logits[part] = host["task_logits"][:count]
+                logits[part] = self._host["task_logits"][:count]
         return Answer(logits, scores)
 
     def trace(self, start: Floats, goal: Floats, noise: Floats) -> dict[str, Array]:

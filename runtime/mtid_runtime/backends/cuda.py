@@ -51,7 +51,8 @@ def open_gpu() -> Gpu:
         return _gpu(importlib.import_module("pycuda.driver"))
     except ModuleNotFoundError:
         raise BackendError(
-            'pycuda is not installed; on a machine with a GPU, run: pip install ".[jetson]".'
+            "pycuda is not installed; on a machine with a GPU, with nvcc on the PATH, run: "
+            'pip install ".[jetson]".'
         ) from None
     except ImportError as error:
         raise BackendError(f"pycuda cannot load the CUDA driver ({error}).") from None

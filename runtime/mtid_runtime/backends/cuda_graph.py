@@ -46,4 +46,4 @@ class CudaGraph:
             raise BackendError(f"{function} is unavailable: {error}") from None
         if status != self._driver.CUresult.CUDA_SUCCESS:
             raise BackendError(f"{function} failed with {status.name}.")
-        return results
+        return list(results)

@@ -1,57 +1,19 @@
 """The CPU back end."""
 
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from mtid_runtime.arrays import Array, Floats
 from mtid_runtime.backends.base import Backend
 from mtid_runtime.backends.program import Call
-from mtid_runtime.errors import BackendError
-from mtid_runtime.limits import check_range
 from mtid_runtime.manifest import GraphName, Manifest, Precision
+from mtid_runtime.onnx_sessions import open_session, reported
 
 MAX_ROWS = 64
 _KEPT_SHAPES = 16
-
-
-class _Pool:
-    shared = False
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def share_thread_pool(threads: int | None = None) -> None:
-    """Run all ONNX Runtime sessions on one thread pool. Call it before any session is made.
-
-    This holds for the whole process: ONNX Runtime then refuses sessions that do not set
-    `use_per_session_threads = False`. So the commands call it, and a library user may.
-    """
-    if not _Pool.shared and hasattr(onnxruntime, "set_global_thread_pool_sizes"):
-        onnxruntime.set_global_thread_pool_sizes(_thread_count(threads), 1)
-        _Pool.shared = True
-
-
-def open_session(path: Path, threads: int | None = None) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # failures arrive as exceptions
-    # Without VNNI, the fast INT8 kernel saturates; this picks the exact one on such processors.
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    if _Pool.shared:
-        options.use_per_session_threads = False
-    else:
-        options.intra_op_num_threads = _thread_count(threads)
-        # Or an idle session's threads would spin on the cores that the next graph needs.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-    with _reported(f"load {path}"):
-        return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
 
 
 class OnnxRuntimeBackend(Backend):
@@ -79,7 +41,7 @@ class OnnxRuntimeBackend(Backend):
         self._execute(1, 1, with_once=True)
 
     def _execute(self, queries: int, rows: int, with_once: bool) -> None:
-        with _reported("run the plan"):
+        with reported("run the plan"):
             calls = self._bound.pop((queries, rows), None) or [
                 *(self._bind(call, queries, queries) for call in self.program.once),
                 *(self._bind(call, rows, queries) for call in self.program.loop),
@@ -112,25 +74,10 @@ class OnnxRuntimeBackend(Backend):
         return np.array(self._host[buffer][0])
 
     def _encode(self, pixels: Floats) -> Floats:
-        with _reported("run the encoder"):
+        with reported("run the encoder"):
             features: Floats = self._sessions["encoder"].run(None, {"pixels": pixels})[0]
         return features
 
     def _release(self) -> None:
         self._bound.clear()
         self._sessions.clear()
-
-
-def _thread_count(threads: int | None) -> int:
-    if threads is not None:
-        return check_range("threads", threads, 1, 1024)
-    # Zero lets ONNX Runtime count physical cores, but it would ignore `taskset`.
-    return 0 if usable_cores() == os.cpu_count() else usable_cores()
-
-
-@contextmanager
-def _reported(action: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # ONNX Runtime's errors share no base class
-        raise BackendError(f"ONNX Runtime could not {action}: {error}") from error

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mtid_runtime.arrays import Floats
 from mtid_runtime.backends.cuda import Block, Gpu, Layout, Stream
 from mtid_runtime.backends.cuda_graph import CudaGraph
 from mtid_runtime.backends.engine_store import EngineStore, Platform
@@ -59,12 +60,20 @@ class Session:
     def capture(self) -> str | None:
         """Capture every form of the plan as a CUDA graph, or return why that failed."""
         stages = (True, False) if self._program.loop else (True,)
-        forms = [(rows, with_once) for rows in {1, self.max_rows} for with_once in stages]
+        forms = [(rows, with_once) for with_once in stages for rows in {1, self.max_rows}]
+        stream = np.random.RandomState(0)
+        for name in {"start", "goal", "noise"} & set(self._addresses):
+            shape = self.blocks["inputs"].host[name].shape
+            self.blocks["inputs"].host[name][:] = stream.standard_normal(shape)
+        enqueued = [self._scores(*form) for form in forms]
         try:
             for form in forms:
-                with self._working() as stream:
-                    self._graphs[form] = CudaGraph(stream.handle, partial(self._enqueue, *form))
-                self.run(*form)  # the first launch uploads the graph
+                with self._working() as working:
+                    self._graphs[form] = CudaGraph(working.handle, partial(self._enqueue, *form))
+            # TensorRT does not promise that several captures of one context replay correctly.
+            for form, expected in zip(forms, enqueued, strict=True):
+                if not np.allclose(self._scores(*form), expected, 1e-3, 1e-3, equal_nan=True):
+                    raise BackendError("the captured graph gives other scores than the calls do.")
         except BackendError as error:
             with self._gpu.current():
                 self._close_graphs()
@@ -155,6 +164,12 @@ class Session:
         self._contexts[key] = check(
             self._engines[graph].create_execution_context(), f"make a context for {graph}"
         )
+        if self._contexts[key].active_optimization_profile < 0:  # in 8.6, all but the first
+            assert self._stream is not None
+            try:
+                self._contexts[key].set_optimization_profile_async(0, self._stream.handle)
+            except RuntimeError:  # the one call here that raises instead of returning False
+                check(None, f"select the profile of {graph}")
         for name, shape in shapes.items():
             check(self._contexts[key].set_input_shape(name, shape), f"shape {graph}'s {name}")
 
@@ -171,6 +186,11 @@ class Session:
             address = self._addresses[buffer]
             check(self._contexts[key].set_tensor_address(tensor, address), f"bind {tensor}")
         check(self._contexts[key].execute_async_v3(self._stream.handle), f"run {call.graph}")
+
+    def _scores(self, rows: int, with_once: bool) -> Floats:
+        self.blocks["outputs"].host["scores"][:] = np.nan
+        self.run(rows, with_once)
+        return np.array(self.blocks["outputs"].host["scores"][:rows])
 
     def _close_graphs(self) -> None:
         while self._graphs:
