@@ -217,9 +217,8 @@ def settings_command(
         print_json(settings)
         return
     for key, value in settings.items():
-        say(
-            f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
-        )
+        text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+        say(f"{key}={text}")
 
 
 def _settings(assignments: list[str] | None, window: str | None = None) -> dict[str, object]:

@@ -65,7 +65,7 @@ def test_training(suffer, cli, recordings, trained, tmp_path):
         ("full", 5),
         ("interrupt", 7),
         ("kill", 5),
-        ("kill", 7),
+        ("kill", 3),
     ]
     for fault in faults:
         suffer(*fault, *command("broken.pt"), "--resume")

@@ -66,14 +66,14 @@ def test_int8_keeps_a_trained_models_plans_with_a_fraction_of_the_bytes(trained,
     assert manifest.weight_bytes("int8") < 0.5 * manifest.weight_bytes("fp32")
 
 
-def test_int8_keeps_sensitive_layers_in_fp32_when_it_must(checkpoint, bundle, tmp_path):
-    plain = bundle.manifest.verification["int8"]
-    demanded = plain.plan_agreement + 0.1
-    careful = exported(
-        tmp_path, checkpoint, ["int8"], min_agreement=demanded
-    ).manifest.verification["int8"]
-    assert plain.kept_in_fp32 == () and "level0" in careful.kept_in_fp32
-    assert careful.plan_agreement >= demanded
+def test_int8_keeps_sensitive_layers_in_fp32_when_it_must(bundle, tmp_path):
+    checkpoint = random_model()
+    unet = checkpoint.model.denoiser.unet
+    # One huge channel that the head ignores, beside which the others round to zero.
+    unet.lengthen[1].bias.data[0], unet.head.conv.weight.data[:, 0] = 1000, 0
+    result = exported(tmp_path, checkpoint, ["int8"]).manifest.verification["int8"]
+    assert "level0" in result.kept_in_fp32 and result.plan_agreement >= 97
+    assert bundle.manifest.verification["int8"].kept_in_fp32 == ()
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])

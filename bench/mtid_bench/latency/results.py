@@ -53,15 +53,10 @@ class LatencyReport:
 
     def tables(self) -> list[tuple[list[str], list[list[str]]]]:
         first = self.results[0].p50_ms
-        times = [
-            [
-                r.name,
-                r.device,
-                *(f"{ms:.2f}" for ms in (r.p50_ms, r.p90_ms, r.p99_ms, r.max_ms)),
-                f"{r.p50_ms / first:.2f}×",
-            ]
-            for r in self.results
-        ]
+        times = []
+        for r in self.results:
+            percentiles = (f"{ms:.2f}" for ms in (r.p50_ms, r.p90_ms, r.p99_ms, r.max_ms))
+            times.append([r.name, r.device, *percentiles, f"{r.p50_ms / first:.2f}×"])
         costs = [
             [r.name, f"{r.load_s:.1f}", f"{r.peak_memory_mb:.0f}", f"{r.weight_bytes / 1e6:.1f}"]
             + ["" if v is None else f"{v:.1f}%" for v in (r.bandwidth_share, r.accuracy)]
