@@ -37,9 +37,11 @@ def read_crosstask(root: Path, config: DataConfig) -> Catalog:
             if (key := path.stem.partition("_")[0]) in task_ids:
                 entries.append((task_ids[key], path.stem, None))
 
-    s3d = config.crosstask_features == "s3d" or (
-        config.crosstask_features == "auto" and (root / "processed_data").is_dir()
-    )
+    # Some copies of the S3D features unpack inside the folder of CrossTask's own.
+    nested = root / "crosstask_features" / "processed_data"
+    folder = nested if nested.is_dir() else root / "processed_data"
+    wanted = config.crosstask_features
+    s3d = folder if wanted == "s3d" or (wanted == "auto" and folder.is_dir()) else None
     videos = [
         Video(name, task, split, partial(_read, root, name, task_steps[task], s3d))
         for task, name, split in entries
@@ -57,9 +59,11 @@ def _read_tasks(path: Path) -> dict[str, tuple[str, list[str]]]:
         }
 
 
-def _read(root: Path, name: str, step_ids: tuple[int, ...], s3d: bool) -> tuple[Floats, list[Step]]:
+def _read(
+    root: Path, name: str, step_ids: tuple[int, ...], s3d: Path | None
+) -> tuple[Floats, list[Step]]:
     if s3d:
-        features, _ = read_s3d(root / "processed_data" / f"{name}.npy")
+        features, _ = read_s3d(s3d / f"{name}.npy")
     else:
         features = read_array(root / "crosstask_features" / f"{name.partition('_')[2]}.npy")
     path = root / "crosstask_release" / "annotations" / f"{name}.csv"

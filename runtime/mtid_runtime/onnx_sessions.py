@@ -1,6 +1,8 @@
 """Open ONNX Runtime sessions on the CPU, with the options and threads that suit a planner."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -44,7 +46,11 @@ def open_session(path: Path, threads: int | None = None) -> Any:
         # Or an idle session's threads would spin on the cores that the next graph needs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
     with reported(f"load {path}"):
-        return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+    # Loading repacks the weights, and glibc would keep the discarded copies resident.
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    return session
 
 
 @cache

@@ -7,6 +7,7 @@ import pytest
 from mtid_export.engines.build import build_engines
 from mtid_export.engines.compiler import Compiler
 from mtid_export.graphs.builder import Builder
+from mtid_export.precision import pointwise
 from mtid_runtime import Planner
 from mtid_runtime.backends.trt_library import TensorRT
 from mtid_runtime.bundle import Bundle
@@ -41,6 +42,11 @@ def test_export_compiles_all_three_graphs_with_tensorrt_rtx(rtx, cli, trained, t
     ]
     assert all(engine_of(out, e["graph"]).stat().st_size > 10_000 for e in report["engines"])
     assert all(e["reused"] for e in cli("mtid-build", out, "--json").json["engines"])
+
+
+def test_tensorrt_rtx_compiles_fp32_as_large_models_have_it(rtx, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(pointwise, "MIN_WEIGHTS", 1)
+    assert len(build_engines(exported(tmp_path, checkpoint), "fp32").engines) == 3
 
 
 @pytest.mark.parametrize("model", ["pdpp", "skip-plan"])

@@ -11,6 +11,7 @@ from mtid.config import Config
 from mtid_bench.random_model import numbered_problem, random_checkpoint
 from mtid_export import graph as graph_module
 from mtid_export.graphs.models import model_graphs
+from mtid_export.precision import pointwise
 from mtid_runtime import Planner
 from tests.factories import exported, queries, random_model
 
@@ -77,6 +78,17 @@ def test_rewrites_hold_for_random_sizes(
     chosen = {"unet.width": width, "unet.multipliers": multipliers, "skip_plan.width": width}
     chosen |= {f"{part}.layers": layers for part in ("classifier", "interpolation", "skip_plan")}
     assert_parity(random_model(model, horizon, chosen, sizes=sizes), tmp_path, [2], ddim_steps)
+
+
+@pytest.mark.parametrize("model", ["mtid", "pdpp", "skip-plan"])
+def test_products_written_as_convolutions_give_the_same(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(pointwise, "MIN_WEIGHTS", 1)
+    assert_parity(random_model(model, 4, sizes=(3, 16, 48)), tmp_path)
+    for path in tmp_path.glob("*/*.onnx"):
+        onnx.checker.check_model(graph := onnx.load(path), full_check=True)
+        assert (
+            any(node.op_type == "Conv" for node in graph.graph.node) or "conditioning" in path.name
+        )
 
 
 def test_the_model_is_left_untouched(checkpoint):

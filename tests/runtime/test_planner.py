@@ -154,7 +154,7 @@ def test_a_model_without_tasks(tmp_path):
 
 def test_back_ends_and_precisions_are_checked(bundle, no_tensorrt):
     with Planner.load(bundle.root) as planner:
-        assert (planner.precision, planner.backend_reason) == ("fp32", "TensorRT is not installed.")
+        assert planner.precision == "fp32" and "is not installed" in planner.backend_reason
     for options in ({"backend": "tpu"}, {"precision": "fp64"}):
         with pytest.raises(InputError, match=next(iter(options.values()))):
             Planner.load(bundle.root, **options)

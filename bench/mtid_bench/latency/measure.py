@@ -22,7 +22,7 @@ from mtid_runtime.onnx_sessions import usable_cores
 from mtid_runtime.terminal import log, progress
 
 RUNS = 50
-_ROUNDS = 10
+_ROUNDS = 25
 _WARM_UP = 3
 _SPIN_DOWN_SECONDS = 0.05  # a thread pool spins for a while after its last job
 

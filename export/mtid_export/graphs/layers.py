@@ -95,15 +95,15 @@ def group_norm_mish(g: Builder, x: Rows, norm: nn.GroupNorm) -> Rows:
     """Uses LayerNormalization over each group, since GroupNormalization is newer than opset 17."""
     size = x.width // norm.num_groups
 
-    def normalise(groups: str, axis: int, *shape: int) -> str:
+    def normalise(groups: str, *shape: int, **axis: int) -> str:
         scale, shift = np.ones(shape), np.zeros(shape)
-        return g.op("LayerNormalization", groups, scale, shift, axis=axis, epsilon=norm.eps)
+        return g.op("LayerNormalization", groups, scale, shift, epsilon=norm.eps, **axis)
 
     if x.length == 1:
-        y = normalise(g.reshape(x.name, size), 1, size)
+        y = normalise(g.reshape(x.name, size), size)
     else:
         y = g.op("Transpose", g.reshape(x.name, x.length, norm.num_groups, size), perm=[0, 2, 1, 3])
-        y = g.op("Transpose", normalise(y, 2, x.length, size), perm=[0, 2, 1, 3])
+        y = g.op("Transpose", normalise(y, x.length, size, axis=2), perm=[0, 2, 1, 3])
     negative = g.op("Add", g.op("Mul", g.reshape(y, x.width), -norm.weight), -norm.bias)
     return x.renamed(g.op(MISH_OF_NEGATIVE, negative))
 

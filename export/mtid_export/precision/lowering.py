@@ -8,6 +8,7 @@ from mtid_export.engines.marks import KEEP_FP32
 from mtid_export.graph import Graph, copy_node
 from mtid_export.precision.fp16 import to_fp16
 from mtid_export.precision.int8 import to_int8
+from mtid_export.precision.pointwise import with_pointwise_convolutions
 from mtid_export.precision.rewriting import Rewriter
 from mtid_runtime.manifest import Precision
 
@@ -42,10 +43,8 @@ def lower(graph: Graph, precision: Precision, keep_fp32: Collection[str] = ()) -
             _mish_by_softplus(out, node)
         else:
             _mish_by_sigmoid(out, node)
-    graph = out.finish()
-    return (
-        to_fp16(graph) if precision == "fp16" else to_int8(graph) if precision == "int8" else graph
-    )
+    finish = {"fp32": with_pointwise_convolutions, "fp16": to_fp16, "int8": to_int8}[precision]
+    return finish(out.finish())
 
 
 def scopes_in(graphs: Collection[Graph]) -> set[str]:

@@ -25,9 +25,9 @@ class Rewriter:
         self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
         return name
 
-    def replace(self, origin: onnx.NodeProto, kind: str, *inputs: str) -> None:
+    def replace(self, origin: onnx.NodeProto, kind: str, *inputs: str, **attributes: Any) -> None:
         """Add the node that now gives `origin`'s output."""
-        self.nodes.append(helper.make_node(kind, inputs, origin.output, origin.name))
+        self.nodes.append(helper.make_node(kind, inputs, origin.output, origin.name, **attributes))
 
     def finish(self) -> Graph:
         return self.graph.rewritten(self.nodes, self._added)

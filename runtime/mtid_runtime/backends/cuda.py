@@ -47,8 +47,12 @@ class Gpu:
 
 
 def open_gpu() -> Gpu:
+    return _gpu(load_driver())
+
+
+def load_driver() -> Any:
     try:
-        return _gpu(importlib.import_module("pycuda.driver"))
+        return importlib.import_module("pycuda.driver")
     except ModuleNotFoundError:
         raise BackendError(
             "pycuda is not installed; on a machine with a GPU, with nvcc on the PATH, run: "

@@ -30,7 +30,7 @@ class OnnxRuntimeBackend(Backend):
         threads: int | None = None,
     ) -> None:
         super().__init__(manifest, precision, MAX_ROWS)
-        # Loading briefly holds a graph twice, so the largest goes first, while memory is free.
+        # Loading briefly holds copies of a graph, so the largest goes first.
         by_size = sorted(paths, key=lambda graph: -paths[graph].stat().st_size)
         self._sessions = {graph: open_session(paths[graph], threads) for graph in by_size}
         self._host = {

@@ -7,7 +7,7 @@ import numpy as np
 
 from mtid_runtime.arrays import Array, Floats
 from mtid_runtime.backends.base import Backend
-from mtid_runtime.backends.cuda import open_gpu
+from mtid_runtime.backends.cuda import load_driver, open_gpu
 from mtid_runtime.backends.engine_store import ANY_RTX_GPU, EngineStore, Platform
 from mtid_runtime.backends.trt_library import TensorRT, load_tensorrt
 from mtid_runtime.backends.trt_session import Session
@@ -20,6 +20,8 @@ from mtid_runtime.terminal import log
 def why_unavailable() -> str | None:
     """What keeps this machine from running engines, if anything."""
     try:
+        # Cheapest first: TensorRT's libraries and a CUDA context each take a lot of memory.
+        load_driver()
         load_tensorrt()
         open_gpu()
     except BackendError as error:

@@ -71,6 +71,10 @@ def test_crosstask_with_133_steps_and_its_own_features(stand_in, tmp_path, cli):
     report = cli("mtid", "data", tmp_path, "--set", "data.crosstask_steps=133", "--json").json
     assert (report["steps"], report["observation_dim"]) == (133, 9600)
     assert report["task_names"][0] == "Make Jello Shots"
+    (tmp_path / "crosstask_features/processed_data").symlink_to(
+        stand_in("crosstask") / "processed_data"
+    )
+    assert cli("mtid", "data", tmp_path, "--json").json["observation_dim"] == 12
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,89 @@
+"""The project as users install it, run outside the checkout: `make check-install`."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.factories import snapshot
+
+pytestmark = pytest.mark.install
+CHECKOUT = Path(__file__).parents[1]
+
+
+def environment(folder, python, *requirements):
+    """Install into a new virtual environment, and return a function that runs its commands."""
+
+    def run(command, *arguments, status=0):
+        words = [folder / "env/bin" / command, *map(str, arguments)]
+        result = subprocess.run(words, cwd=folder, capture_output=True, text=True)
+        assert result.returncode == status, result.stderr
+        return result
+
+    subprocess.run([python, "-m", "venv", folder / "env"], check=True)
+    run("pip", "install", "--quiet", "--no-compile", *requirements)
+    return run
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, CHECKOUT], check=True)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_main_job_runs_with_the_all_extra(source, wheel, recordings, tmp_path):
+    url = wheel.as_uri() if source == "wheel" else f"git+{CHECKOUT.as_uri()}"
+    pins = ["-c", CHECKOUT / "constraints.txt"] if sys.version_info[:2] == (3, 11) else []
+    run = environment(tmp_path, sys.executable, *pins, f"mtid[all] @ {url}")
+    run("mtid", "train", "--data", recordings, "--preset=tiny", "--train-steps=60", "--out=m.pt")
+    assert "mtid-build m.bundle" in run("mtid-export", "--ckpt", "m.pt").stdout
+    np.save(tmp_path / "x.npy", np.ones(24))
+    plan = run("mtid-plan", "m.bundle", "--start=x.npy", "--goal=x.npy", "--json")
+    assert len(json.loads(plan.stdout)["steps"]) == 3
+    run("mtid-bench", "parity", "m.bundle", "--ckpt", "m.pt")
+    shutil.rmtree(tmp_path / "env")
+
+
+def test_a_plain_install_plans_under_python_310_and_numpy_1(wheel, bundle, checkpoint, tmp_path):
+    python = os.environ.get("MTID_PYTHON310") or pytest.skip("set MTID_PYTHON310 to a Python 3.10")
+    run = environment(tmp_path, python, wheel, "numpy<2")
+    packages = run("pip", "list", "--format=freeze").stdout
+    assert "numpy==1." in packages and "torch" not in packages and "onnx==" not in packages
+
+    moved = shutil.copytree(bundle.root, tmp_path / "moved here")
+    for path in (*moved.iterdir(), moved):
+        path.chmod(0o555)
+    before = snapshot(moved)
+    start, goal = checkpoint.queries[0].numpy()
+    np.save(tmp_path / "start.npy", start)
+    np.save(tmp_path / "goal.npy", goal)
+    expected = checkpoint.model.plan([start], [goal], seed=5).scores[0].argmax(dim=1).tolist()
+    command = ("mtid-plan", moved, "--start=start.npy", "--goal=goal.npy", "--seed=5")
+    assert json.loads(run(*command, "--json").stdout)["step_ids"] == expected
+    for precision in bundle.manifest.precisions:
+        assert (
+            "Self-test passed"
+            in run("mtid-bench", "selftest", moved, "--precision", precision).stdout
+        )
+    assert "p99" in run("mtid-bench", "latency", moved, "--runs=2").stdout
+    assert (
+        ">"
+        in run(
+            "python", CHECKOUT / "examples/worker_thread.py", moved, "start.npy", "goal.npy"
+        ).stdout
+    )
+    for refused, fix in [
+        ((*command, "--backend=tensorrt"), 'pip install ".[jetson]"'),
+        (("mtid-build", moved), "TensorRT is not installed"),
+        (("mtid-export", "--ckpt=m.pt"), 'pip install ".[all]"'),
+    ]:
+        (message,) = run(*refused, status=1).stderr.splitlines()
+        assert fix in message
+    assert snapshot(moved) == before  # root ignores permissions, so look
