@@ -14,6 +14,7 @@ from mtid.data.dataset import load_dataset
 from mtid.data.windows import save_windows
 from mtid.features.encoder import DEFAULT_ENCODER
 from mtid.presets import PresetName, preset_config
+from mtid_runtime.allocator import reuse_freed_memory
 from mtid_runtime.command import JsonFlag, new_app, run
 from mtid_runtime.errors import MtidWarning
 from mtid_runtime.terminal import command_line, print_json, say
@@ -91,7 +92,6 @@ def train_command(
     as_json: JsonFlag = False,
 ) -> None:
     """Train a planner. The test split is never read."""
-    from mtid.training.allocator import reuse_freed_memory
     from mtid.training.processes import is_lead_process
     from mtid.training.trainer import train
 

@@ -1,18 +1,19 @@
 """Open ONNX Runtime sessions on the CPU, with the options and threads that suit a planner."""
 
-import ctypes
 import os
-import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import onnxruntime
 
+from mtid_runtime.allocator import returning_freed_memory
 from mtid_runtime.errors import BackendError
 from mtid_runtime.limits import check_range
+
+_LARGE_GRAPH_BYTES = 16 * 2**20
 
 
 class _Pool:
@@ -45,12 +46,9 @@ def open_session(path: Path, threads: int | None = None) -> Any:
         options.intra_op_num_threads = _thread_count(threads)
         # Or an idle session's threads would spin on the cores that the next graph needs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-    with reported(f"load {path}"):
-        session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
-    # Loading repacks the weights, and glibc would keep the discarded copies resident.
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-    return session
+    large = path.stat().st_size > _LARGE_GRAPH_BYTES or Path(f"{path}.data").exists()
+    with reported(f"load {path}"), returning_freed_memory() if large else nullcontext():
+        return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
 
 
 @cache
