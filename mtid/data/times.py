@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 
+_FULL_WIDTH = {0xFEE0 + code: code for code in range(ord("!"), ord("~") + 1)}
 _CLOCK = re.compile(r"(?:(\d{1,4}):)?(\d{1,6}):([0-5]?\d(?:[.,]\d+)?)")
 _UNIT = re.compile(r"\s*(?:s|secs?|seconds?)$", re.IGNORECASE)
 _GROUPED_BY_SPACE = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
@@ -38,4 +39,5 @@ def parse_seconds(cell: str, marks: set[str]) -> float:
 
 
 def _bare(cell: str) -> str:
-    return _GROUPED_BY_SPACE.sub("", _UNIT.sub("", cell.removeprefix("'")))
+    text = cell.translate(_FULL_WIDTH).removeprefix("'")
+    return _GROUPED_BY_SPACE.sub("", _UNIT.sub("", text))

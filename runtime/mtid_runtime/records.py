@@ -27,6 +27,8 @@ def _convert(kind: Any, value: Any, where: str) -> Any:
     if kind in _WORDS:
         if kind is float and type(value) is int and abs(value) < 2**1023:
             return float(value)
+        if kind is int and type(value) is float and value.is_integer():
+            return int(value)
         if type(value) is kind and (kind is not float or math.isfinite(value)):
             return value
         raise _mismatch(where, _WORDS[kind], value)

@@ -35,7 +35,7 @@ def test_the_paper_preset_has_each_datasets_schedule():
 
 def test_settings_are_typed_and_mistakes_are_named():
     config = Config().updated(
-        parse_settings(["unet.multipliers=1,1,2", "loss.rho=1", "interpolation.enabled=False"])
+        parse_settings(["unet.multipliers=1,1,2.0", "loss.rho=1", "interpolation.enabled=False"])
     )
     assert (config.unet.multipliers, config.loss.rho, config.interpolation.enabled) == (
         (1, 1, 2),

@@ -45,6 +45,7 @@ FORMS = {
     "mm:ss": CLEAN.replace("61.25", "1:01.25")
     .replace("75.5", "00:01:15.5")
     .replace(",62,", ",01:02,"),
+    "full-width digits": CLEAN.replace("1.5", "\uff11\uff0e\uff15"),
     "rows out of order": "\n".join([HEADER, *reversed(ROWS)]),
     "video suffix": CLEAN.replace("a,C", "a.MP4,C", 2).replace("b,C", "b.mov,C"),
     "decomposed accents": CLEAN.replace("é", "e\u0301", 2),
