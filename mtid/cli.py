@@ -16,7 +16,6 @@ from mtid.features.encoder import DEFAULT_ENCODER
 from mtid.presets import PresetName, preset_config
 from mtid_runtime.allocator import reuse_freed_memory
 from mtid_runtime.command import JsonFlag, new_app, run
-from mtid_runtime.errors import MtidWarning
 from mtid_runtime.terminal import command_line, print_json, say
 
 app = new_app("Train and evaluate procedure planners.")
@@ -48,7 +47,7 @@ def data_command(
     """Check a dataset, count its windows and list what is skipped."""
     config = Config().updated(_settings(assignments, window)).data
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", MtidWarning)  # the full list follows
+        warnings.filterwarnings("ignore", "Videos skipped")  # the full list follows
         dataset = load_dataset(folder, horizon, config)
     if out is not None:
         save_windows(dataset.require(split), out)
@@ -68,7 +67,8 @@ def data_command(
             }
         )
         return
-    say(f"Tasks: {len(catalog.tasks)}. Steps: {len(catalog.steps)}.")
+    for kind, names in (("Tasks", catalog.tasks), ("Steps", catalog.steps)):
+        say(f"{kind} ({len(names)}): {'; '.join(names[:40])}{'; ...' if names[40:] else ''}")
     say(f"Observations: {dataset.observation_dim} values, window setting {config.window}.")
     say(f"Windows at T={horizon}: {counts['train']} train, {counts['test']} test.")
     _print_skipped(dataset.skipped)

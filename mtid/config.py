@@ -234,8 +234,10 @@ def parse_settings(assignments: Iterable[str]) -> dict[str, object]:
 def _locate(name: str) -> tuple[str, str]:
     known = Config().settings()
     if name not in known:
-        close = [key for key in known if name in key] or difflib.get_close_matches(name, known)
-        hint = f"Did you mean {' or '.join(close[:4])}? " if close else ""
+        section = [key for key in known if key.startswith(name.partition(".")[0] + ".")]
+        close = section or [key for key in known if name in key]
+        close = close or difflib.get_close_matches(name, known)
+        hint = f"Did you mean one of {', '.join(close)}? " if close else ""
         raise InputError(f"There is no setting {name!r}. {hint}`mtid settings` lists them all.")
-    section, _, key = name.partition(".")
-    return section, key
+    owner, _, key = name.partition(".")
+    return owner, key

@@ -130,6 +130,13 @@ def test_names_stay_text(cli, expand, checkpoint, tmp_path):
     assert set(cli(*command, "--json").json["steps"]) <= set(steps)
 
 
+def test_a_path_that_is_not_unicode(cli, expand, bundle, tmp_path):
+    root = copy_of(bundle.root, tmp_path).rename(tmp_path / "caf\udce9.bundle")
+    assert (
+        len(cli(*expand("mtid-plan ROOT --start X --goal X --json", ROOT=root)).json["steps"]) == 3
+    )
+
+
 def test_a_warning_reaches_the_terminal(cli, expand, tmp_path):
     np.save(tmp_path / "faint.npy", np.full(24, 0.001))
     result = cli(

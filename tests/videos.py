@@ -20,14 +20,14 @@ TASKS = {"Build a tower": "stack", "Lay a row": "lay"}
 FPS, STEP_SECONDS, LEAD_IN = 5, 4, 4
 
 
-def write_video(path, frames, fps=10, times=None, rotation=0, codec="libx264", options=None):
+def write_video(path, frames, fps=10, times=None, rotation=0, options=None):
     """`times` gives each frame's timestamp in seconds, for a variable frame rate."""
     with av.open(str(path), "w", options=options) as container:
         stream = None
         for index, pixels in enumerate(frames):
             if stream is None:
-                tuning = {"crf": "12", "preset": "ultrafast"} if codec == "libx264" else {}
-                stream = container.add_stream(codec, rate=fps, options=tuning)
+                tuning = {"crf": "12", "preset": "ultrafast"}
+                stream = container.add_stream("libx264", rate=fps, options=tuning)
                 stream.height, stream.width = pixels.shape[:2]
                 stream.codec_context.time_base = Fraction(1, 1000)
                 if rotation:

@@ -34,7 +34,7 @@ def demo(
     data, checkpoint = out / "recordings", out / "demo.pt"
     _prepare(out, data)
     (notify if as_json else say)(_NOTICE)
-    train(data, 3, checkpoint, preset="tiny", resume=True)
+    train(data, 3, checkpoint, preset="tiny", resume=(out / "demo.pt.resume").exists())
     bundle = export_bundle(checkpoint)
 
     dataset = load_dataset(data, 3, DataConfig(), ["test"])

@@ -66,7 +66,7 @@ def export(
     else:
         if report:
             print_build(report)
-        ends = ("--start", "start.npy", "--goal", "goal.npy")
+        ends = ("--start", "START.npy", "--goal", "GOAL.npy")
         say(f"Next: {command_line('mtid-plan', bundle.root, *ends)}")
     if report:
         finish_build(report)

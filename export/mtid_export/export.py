@@ -58,7 +58,9 @@ def export_bundle(
 ) -> Bundle:
     """Write `out`, by default the checkpoint's name with `.bundle`. It builds no engines."""
     if not precisions or not set(precisions) <= set(FALLBACKS):
-        raise InputError(f"precisions must be among {', '.join(FALLBACKS)}, not {precisions!r}.")
+        raise InputError(
+            f"precisions must be a list from {', '.join(FALLBACKS)}, not {precisions!r}."
+        )
     if min_agreement is not None and not 0 <= min_agreement <= 100:
         raise InputError(f"--min-agreement must be from 0 to 100 percent, not {min_agreement}.")
     loaded, path = load_checkpoint(checkpoint), Path(checkpoint)

@@ -122,5 +122,5 @@ def describe(precision: Precision, result: Verification) -> str:
     kept = f", with {', '.join(result.kept_in_fp32)} kept in FP32" if result.kept_in_fp32 else ""
     return (
         f"{precision}: largest score error {result.max_abs_error:.1e}{error_limit}, same plan on "
-        f"{result.plan_agreement:.1f}% of {result.plans}{needed}{kept} ({result.computed_on})"
+        f"{result.plan_agreement:.1f}% of {result.plans} draws{needed}{kept} ({result.computed_on})"
     )

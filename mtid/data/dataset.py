@@ -11,6 +11,7 @@ import numpy as np
 from mtid.config import DataConfig
 from mtid.data.catalog import Catalog, Skipped, Split, Step, UnusableVideo, Video, set_aside
 from mtid.data.layouts import read_catalog
+from mtid.data.plausibility import TimeCheck
 from mtid.data.windows import WindowCollector, Windows, cut_windows
 from mtid_runtime.errors import DataError, MtidWarning
 from mtid_runtime.limits import check_horizon
@@ -61,7 +62,7 @@ def load_dataset(
     videos, split_source = _assign_splits(catalog, config)
     videos = [video for video in videos if video.split in splits]
     collectors = {split: WindowCollector(horizon) for split in splits}
-    skipped, widths = list(catalog.skipped), dict[int, str]()
+    skipped, widths, times = list(catalog.skipped), dict[int, str](), TimeCheck()
     with progress("Reading features", len(videos)) as advance:
         for index, video in enumerate(videos):
             try:
@@ -73,9 +74,12 @@ def load_dataset(
             else:
                 widths.setdefault(features.shape[1], video.name)
                 _check_one_width(catalog, widths)
+                times.add(video.name, steps, len(features))
                 collectors[video.split or "train"].add(windows)
             advance()
     _report(catalog, skipped, split_source, anything_left=bool(widths))
+    if catalog.kind == "recordings":
+        times.warn()
     width = OBSERVATION_SECONDS * next(iter(widths))
     by_split = {split: collector.finish(width) for split, collector in collectors.items()}
     return Dataset(catalog, width, by_split, tuple(v.name for v in videos), skipped, split_source)
@@ -94,7 +98,7 @@ def _assign_splits(catalog: Catalog, config: DataConfig) -> tuple[list[Video], s
         source = f"seeded 70/30 split by video within each task, seed {config.split_seed}"
     if config.holdout:
         videos = divide([video for video in videos if video.split == "train"], config.holdout)
-        source += f"; {config.holdout:.0%} of the training videos stand in for the test split"
+        source += f"; a holdout of {config.holdout:g} stands in for the test split"
     return videos, source
 
 
@@ -103,7 +107,11 @@ def _usable_steps(catalog: Catalog, steps: list[Step], rows: int, horizon: int) 
         raise UnusableVideo("a step's start or end is not a usable number")
     latest = max((step.start for step in steps), default=0)
     if latest >= rows and catalog.kind in ("recordings", "crosstask"):
-        hint = " (check fps in dataset.json)" if catalog.kind == "recordings" else ""
+        hint = (
+            " (check its shape, rows × width, and fps in dataset.json)"
+            if catalog.kind == "recordings"
+            else ""
+        )
         raise UnusableVideo(f"features end at {rows} s, but a step starts at {latest:g} s{hint}")
     if not steps or (len(steps) < horizon and catalog.kind == "recordings"):
         raise UnusableVideo(f"{len(steps)} steps, fewer than the horizon of {horizon}")

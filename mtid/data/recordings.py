@@ -66,6 +66,8 @@ def read_recordings(root: Path) -> Catalog:
         file = files.get(name, root / "features" / f"{name.replace('/', '_')[:60]}.npy")
         read = partial(_read, file, description.fps, annotation)
         videos.append(Video(name, tasks[own[0].task], split, read))
+    if description.encoder is not None:  # videos extracted after the template was written
+        unfilled += files
     empty = sorted({_video_name(name, files) for name in unfilled} - set(by_video))
     skipped = [Skipped(name, "no steps in steps.csv yet") for name in empty]
     return Catalog(

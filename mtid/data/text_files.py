@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mtid_runtime.errors import DataError
+from mtid_runtime.terminal import log
 
 
 def read_text(path: Path) -> str:
@@ -22,6 +23,8 @@ def read_text(path: Path) -> str:
         except UnicodeError:
             continue
         if "\0" not in text:
+            if encoding == "cp1252":
+                log.info("%s is not UTF-8, so it was read as Windows-1252.", path)
             return text.lstrip("\ufeff").rstrip("\x1a")
     raise DataError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
 

@@ -84,7 +84,7 @@ def evaluate(
     baselines = {"random": summarise("Random", guesses, test)}
     if len(train):
         baselines["retrieval"] = summarise("Retrieval", retrieved_plans(train, test), test)
-    for path in compare:
+    for path in [compare] if isinstance(compare, str | Path) else compare:
         other = load_model(path, target)
         if (other.problem, other.config.data.window) != (problem, config.data.window):
             raise InputError(f"{path} was not trained on the same windows as {checkpoint}.")

@@ -58,10 +58,12 @@ def extract_features(videos: str | Path, out: str | Path, encoder: str | None = 
     with progress("Extracting features", len(named)) as advance:
         for name, path in named.items():
             advance(0, note=name)
+            target = out / "features" / f"{name}.npy"
             try:
-                fresh = _extract(path, out / "features" / f"{name}.npy", model)
+                fresh = _extract(path, target, model)
             except InputError as error:
-                report.skipped.append(Skipped(name, str(error)))
+                kept = f" Its earlier features stay in use until you delete {target}."
+                report.skipped.append(Skipped(name, str(error) + kept * target.exists()))
             else:
                 (report.extracted if fresh else report.reused).append(name)
             advance()

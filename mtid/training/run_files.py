@@ -28,8 +28,8 @@ class RunFiles:
             return None
         if not resume:
             warnings.warn(
-                f"Starting afresh, which replaces {self.resume}. To go on from it instead, "
-                "stop now and add --resume.",
+                f"Starting afresh, which will replace the earlier run's {self.resume} and "
+                f"{self.checkpoint}. To go on with that run instead, add --resume.",
                 MtidWarning,
                 stacklevel=2,
             )

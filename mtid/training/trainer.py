@@ -169,7 +169,8 @@ class _Run:
         return TrainingError(
             f"The {stage.name} diverged near update {stage.updates}: {symptom}. "
             + (f"The last good checkpoint is kept: {' and '.join(kept)}. " if kept else "")
-            + f"Lower {section}.learning_rate, or use --set data.standardise=true."
+            + f"Lower {section}.learning_rate"
+            + ("." if self.model.config.data.standardise else ", or set data.standardise=true.")
         )
 
 

@@ -102,7 +102,7 @@ def write_manifest(root: Path, manifest: Manifest) -> None:
 def _read_json(root: Path, path: Path) -> Any:
     try:
         if not path.is_file():
-            what = f"it has no {MANIFEST}" if root.is_dir() else "there is no such folder"
+            what = f"it has no {MANIFEST}" if root.is_dir() else "it is not a folder"
             raise BundleError(f"{root} is not a bundle: {what}. Make one with mtid-export.")
         if path.stat().st_size > MAX_MANIFEST_BYTES:
             raise BundleError(f"{path} is over the limit of {MAX_MANIFEST_BYTES >> 20} MiB. {_FIX}")

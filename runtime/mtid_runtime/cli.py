@@ -33,6 +33,8 @@ def plan(
     as_json: JsonFlag = False,
 ) -> None:
     """Name the steps that lead from a start to a goal."""
+    if task is not None:  # in an ASCII locale, a UTF-8 argument arrives undecoded
+        task = task.encode(errors="surrogateescape").decode(errors="replace")
     check_samples(samples)
     check_seed(seed)
     for flag, path in (("--start", start), ("--goal", goal)):

@@ -90,6 +90,8 @@ def _forms(width: int) -> str:
 
 
 def _numbers(values: ArrayLike, name: str) -> Array:
+    if isinstance(values, str | Path):
+        raise InputError(f"{name} must be real numbers, not a path. Read it with numpy.load.")
     try:
         array = np.asarray(values)
     except (ValueError, TypeError, RuntimeError) as error:

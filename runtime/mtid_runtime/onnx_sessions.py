@@ -48,7 +48,9 @@ def open_session(path: Path, threads: int | None = None) -> Any:
         options.add_session_config_entry("session.force_spinning_stop", "1")
     large = path.stat().st_size > _LARGE_GRAPH_BYTES or Path(f"{path}.data").exists()
     with reported(f"load {path}"), returning_freed_memory() if large else nullcontext():
-        return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+        # ONNX Runtime takes only paths that are valid Unicode.
+        model = str(path) if str(path).isprintable() else path.read_bytes()
+        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
 @cache

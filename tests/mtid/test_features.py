@@ -58,6 +58,21 @@ def test_extraction_lists_what_it_cannot_read_and_resumes(cli, videos, encoder, 
     assert (out / "steps.csv").read_text() == "mine"
 
 
+def test_a_cut_avi_and_videos_without_rows_are_listed(cli, videos, encoder, tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(60, 240, 320, 3), dtype=np.uint8)
+    path = write_video(videos / "three.avi", noise)
+    extract_features(videos, tmp_path / "out", str(encoder))
+    path.write_bytes(path.read_bytes()[: int(0.8 * path.stat().st_size)])
+    (cut,) = extract_features(videos, tmp_path / "out").skipped
+    assert "truncated" in cut.reason and "earlier features" in cut.reason
+    (tmp_path / "out/steps.csv").write_text(
+        "video,task,step,start,end\n" + "two,t,a,0,1\ntwo,t,b,1,2\ntwo,t,c,2,3"
+    )
+    assert [
+        entry["video"] for entry in cli("mtid", "data", tmp_path / "out", "--json").json["skipped"]
+    ] == ["three", "好 one"]
+
+
 def test_features_of_two_encoders_never_mix(videos, encoder, tmp_path):
     extract_features(videos, tmp_path / "out", str(encoder))
     before = snapshot(tmp_path / "out")

@@ -70,13 +70,15 @@ class LatencyReport:
             if r.stages_ms
         ]
         return [
-            (["Latency, ms", "Device", "p50", "p90", "p99", "Max", "To first"], times),
+            (["Latency, ms", "Device", "p50", "p90", "p99", "Max", "p50 ratio"], times),
             (["Cost", "Load s", "Peak MB", "MB read", "Bandwidth", "Accuracy"], costs),
             (["Stages, ms", *names], stages),
         ]
 
     def notes(self) -> list[str]:
         notes = [f"Accuracy: {self.accuracy_measure}."]
+        if any("mtid " not in result.name for result in self.results):
+            notes.append("A peer's MB read counts all of its weights; its optimiser may drop some.")
         if len({result.ddim_steps for result in self.results}) > 1:
             notes.append(
                 "A row with fewer DDIM steps does different work, not the same work faster."

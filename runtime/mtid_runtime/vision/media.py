@@ -95,6 +95,8 @@ class VideoSamples:
             if packet.stream is stream:
                 yield from packet.decode()
         promised = (container.duration or 0) / 1e6
+        if container.format.name == "avi":  # FFmpeg scales a cut file's duration to what is left
+            promised = max(promised, float(stream.frames * stream.time_base))
         if reached and reached < promised - max(_TRUNCATION_SLACK, 2 / (stream.average_rate or 30)):
             raise InputError(
                 f"{self._path} is truncated: it ends at {reached:.1f} s of {promised:.1f} s."

@@ -89,6 +89,16 @@ def test_mixed_widths_and_bad_descriptions_are_errors(tmp_path):
             load_dataset(tmp_path, 3, DataConfig())
 
 
+@pytest.mark.parametrize(
+    ("seconds", "end", "warning"),
+    [(200, 14, "cover little"), (40, 1400, "long after"), (16, 18, None)],
+)
+def test_times_that_do_not_fit_the_features_warn(tmp_path, cli, seconds, end, warning):
+    write_dataset(tmp_path, steps_csv("ab").replace(",14", f",{end}"), seconds)
+    err = cli("mtid", "data", tmp_path).err
+    assert warning in err if warning else "Warning" not in err
+
+
 def test_the_seeded_split_and_the_holdout(recordings):
     def videos(split, **settings):
         dataset = load_dataset(recordings, 3, DataConfig(**settings))
@@ -109,7 +119,7 @@ def test_the_mask_holds_only_steps_seen_in_training(tmp_path):
         for v, split, steps in [("a", "train", "xyx"), ("b", "test", "xyz")]
         for i, step in enumerate(steps)
     ]
-    write_dataset(tmp_path, "\n".join(["video,task,step,start,end,split", *rows]))
+    write_dataset(tmp_path, "\n".join(["video,task,step,start,end,split", *rows]), seconds=4)
     assert load_dataset(tmp_path, 3, DataConfig()).task_steps() == ((0, 1),)
 
 
