@@ -32,21 +32,8 @@ def test_from_videos_to_named_steps(two_threads, cli, tmp_path):
     rows = render_procedure(videos, ORDERS, takes=3)
     assert len(cli("mtid", "features", videos, "--out", data, "--json").json["extracted"]) == 12
     write_rows(data / "steps.csv", rows)
-    assert (
-        cli(
-            "mtid",
-            "train",
-            "--data",
-            data,
-            "--window",
-            "before",
-            "--out",
-            checkpoint,
-            "--preset",
-            "tiny",
-        ).status
-        == 0
-    )
+    options = ("--window", "before", "--preset", "tiny")
+    assert cli("mtid", "train", "--data", data, *options, "--out", checkpoint).status == 0
     exported = cli("mtid-export", "--ckpt", checkpoint, "--json").json
     root = Path(exported["bundle"])
     assert Bundle.open(root).manifest.encoder.source == DEFAULT_ENCODER

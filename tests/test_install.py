@@ -39,7 +39,8 @@ def wheel(tmp_path_factory):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_main_job_runs_with_the_all_extra(source, wheel, recordings, tmp_path):
-    url = wheel.as_uri() if source == "wheel" else f"git+{CHECKOUT.as_uri()}"
+    # pip 23 takes a file URL for git only if it names a host.
+    url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{CHECKOUT}"
     pins = ["-c", CHECKOUT / "constraints.txt"] if sys.version_info[:2] == (3, 11) else []
     run = environment(tmp_path, sys.executable, *pins, f"mtid[all] @ {url}")
     run("mtid", "train", "--data", recordings, "--preset=tiny", "--train-steps=60", "--out=m.pt")
@@ -68,17 +69,11 @@ def test_a_plain_install_plans_under_python_310_and_numpy_1(wheel, bundle, check
     command = ("mtid-plan", moved, "--start=start.npy", "--goal=goal.npy", "--seed=5")
     assert json.loads(run(*command, "--json").stdout)["step_ids"] == expected
     for precision in bundle.manifest.precisions:
-        assert (
-            "Self-test passed"
-            in run("mtid-bench", "selftest", moved, "--precision", precision).stdout
-        )
+        report = run("mtid-bench", "selftest", moved, "--precision", precision)
+        assert "Self-test passed" in report.stdout
     assert "p99" in run("mtid-bench", "latency", moved, "--runs=2").stdout
-    assert (
-        ">"
-        in run(
-            "python", CHECKOUT / "examples/worker_thread.py", moved, "start.npy", "goal.npy"
-        ).stdout
-    )
+    example = CHECKOUT / "examples/worker_thread.py"
+    assert ">" in run("python", example, moved, "start.npy", "goal.npy").stdout
     for refused, fix in [
         ((*command, "--backend=tensorrt"), 'pip install ".[jetson]"'),
         (("mtid-build", moved), "TensorRT is not installed"),

@@ -66,6 +66,11 @@ def test_int8_keeps_a_trained_models_plans_with_a_fraction_of_the_bytes(trained,
     assert manifest.weight_bytes("int8") < 0.5 * manifest.weight_bytes("fp32")
 
 
+def test_int8_products_name_the_zero_point_that_older_runtimes_need(bundle):
+    nodes = onnx.load(bundle.graph_path("denoise", "int8")).graph.node
+    assert {len(node.input) for node in nodes if node.op_type == "MatMulInteger"} == {4}
+
+
 def test_int8_keeps_sensitive_layers_in_fp32_when_it_must(bundle, tmp_path):
     checkpoint = random_model()
     unet = checkpoint.model.denoiser.unet

@@ -31,7 +31,9 @@ def to_int8(graph: Graph) -> Graph:
         stored = out.constant(
             f"{weight}.int8", np.rint(graph.weights[weight] / scale).astype(np.int8)
         )
-        y = out.op(node, "MatMulInteger", integers, stored, _zero_point(out))
+        # Optional in ONNX, but without VNNI, ONNX Runtime 1.23 aborts if it is missing.
+        weight_zero = out.constant(f"{weight}.zero", np.array(0, np.int8))
+        y = out.op(node, "MatMulInteger", integers, stored, _zero_point(out), weight_zero)
         y = out.op(node, "Cast", y, to=TensorProto.FLOAT)
         y = out.op(node, "Mul", y, out.constant(f"{weight}.scale", scale / _LEVELS))
         out.replace(node, "Add", out.op(node, "Mul", y, row_scale), bias)
