@@ -14,10 +14,11 @@ from tests.factories import snapshot
 
 pytestmark = pytest.mark.install
 CHECKOUT = Path(__file__).parents[1]
+INSTALL = ("install", "--quiet", "--no-compile")
 
 
-def environment(folder, python, *requirements):
-    """Install into a new virtual environment, and return a function that runs its commands."""
+def environment(folder, python):
+    """Make a virtual environment, and return a function that runs its commands."""
 
     def run(command, *arguments, status=0):
         words = [folder / "env/bin" / command, *map(str, arguments)]
@@ -26,7 +27,6 @@ def environment(folder, python, *requirements):
         return result
 
     subprocess.run([python, "-m", "venv", folder / "env"], check=True)
-    run("pip", "install", "--quiet", "--no-compile", *requirements)
     return run
 
 
@@ -37,24 +37,34 @@ def wheel(tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
+@pytest.fixture(scope="module")
+def workstation(tmp_path_factory):
+    """Shared by the two sources, so that the dependencies are installed once."""
+    folder = tmp_path_factory.mktemp("workstation")
+    yield environment(folder, sys.executable)
+    shutil.rmtree(folder)
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_main_job_runs_with_the_all_extra(source, wheel, recordings, tmp_path):
+def test_the_main_job_runs_with_the_all_extra(source, workstation, wheel, recordings, tmp_path):
     # pip 23 takes a file URL for git only if it names a host.
     url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{CHECKOUT}"
     pins = ["-c", CHECKOUT / "constraints.txt"] if sys.version_info[:2] == (3, 11) else []
-    run = environment(tmp_path, sys.executable, *pins, f"mtid[all] @ {url}")
-    run("mtid", "train", "--data", recordings, "--preset=tiny", "--train-steps=60", "--out=m.pt")
-    assert "mtid-build m.bundle" in run("mtid-export", "--ckpt", "m.pt").stdout
-    np.save(tmp_path / "x.npy", np.ones(24))
-    plan = run("mtid-plan", "m.bundle", "--start=x.npy", "--goal=x.npy", "--json")
+    run, model, bundle = workstation, tmp_path / "m.pt", tmp_path / "m.bundle"
+    run("pip", "uninstall", "--yes", "mtid")
+    run("pip", *INSTALL, *pins, f"mtid[all] @ {url}")
+    run("mtid", "train", "--data", recordings, "--preset=tiny", "--train-steps=60", "--out", model)
+    assert f"mtid-build {bundle}" in run("mtid-export", "--ckpt", model).stdout
+    np.save(x := tmp_path / "x.npy", np.ones(24))
+    plan = run("mtid-plan", bundle, "--start", x, "--goal", x, "--json")
     assert len(json.loads(plan.stdout)["steps"]) == 3
-    run("mtid-bench", "parity", "m.bundle", "--ckpt", "m.pt")
-    shutil.rmtree(tmp_path / "env")
+    run("mtid-bench", "parity", bundle, "--ckpt", model)
 
 
 def test_a_plain_install_plans_under_python_310_and_numpy_1(wheel, bundle, checkpoint, tmp_path):
     python = os.environ.get("MTID_PYTHON310") or pytest.skip("set MTID_PYTHON310 to a Python 3.10")
-    run = environment(tmp_path, python, wheel, "numpy<2")
+    run = environment(tmp_path, python)
+    run("pip", *INSTALL, wheel, "numpy<2")
     packages = run("pip", "list", "--format=freeze").stdout
     assert "numpy==1." in packages and "torch" not in packages and "onnx==" not in packages
 
