@@ -63,12 +63,13 @@ def _compact_stage(section: str, steps: int, rate: float) -> Settings:
     }
 
 
-def _compact(preset: PresetName, vocabulary_size: int) -> Settings:
+def _compact(model: ModelName, preset: PresetName, vocabulary_size: int) -> Settings:
     """A model for a CPU. The head cannot separate many more steps than it has channels."""
     small = preset == "small"
     width = next((width for width in (32, 64, 128, 256) if width >= vocabulary_size), 512)
     width = max(width, 64) if small else width
     updates = (3000 if vocabulary_size > 64 else 1200) if small else 300
+    updates = 3600 if small and model == "skip-plan" else updates
     return {
         "data.standardise": True,
         "classifier.width": width,
@@ -100,7 +101,7 @@ def preset_config(
     if preset == "paper":
         values = _PAPER_SKIP_PLAN if model == "skip-plan" else _PAPER_BY_DATASET.get(dataset, {})
     elif preset in ("tiny", "small"):
-        values = _compact(preset, vocabulary_size)
+        values = _compact(model, preset, vocabulary_size)
         if model == "skip-plan":  # with no noise of its own, it overfits sooner
             values |= {"train.observation_dropout": 0.5, "train.observation_noise": 0.5}
     else:
