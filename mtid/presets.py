@@ -69,7 +69,10 @@ def _compact(model: ModelName, preset: PresetName, vocabulary_size: int) -> Sett
     width = next((width for width in (32, 64, 128, 256) if width >= vocabulary_size), 512)
     width = max(width, 64) if small else width
     updates = (3000 if vocabulary_size > 64 else 1200) if small else 300
-    updates = 3600 if small and model == "skip-plan" else updates
+    regularisation: Settings = {}
+    if model == "skip-plan":  # it has no noise of its own, so it gets more, and longer to learn
+        regularisation = {"train.observation_dropout": 0.5, "train.observation_noise": 0.5}
+        updates = 3600 if small else updates
     return {
         "data.standardise": True,
         "classifier.width": width,
@@ -86,6 +89,7 @@ def _compact(model: ModelName, preset: PresetName, vocabulary_size: int) -> Sett
         "run.save_every": 100,
         **_compact_stage("train", updates, 2e-3),
         **_compact_stage("train_classifier", updates // 2, 1e-3),
+        **regularisation,
     }
 
 
@@ -102,8 +106,6 @@ def preset_config(
         values = _PAPER_SKIP_PLAN if model == "skip-plan" else _PAPER_BY_DATASET.get(dataset, {})
     elif preset in ("tiny", "small"):
         values = _compact(model, preset, vocabulary_size)
-        if model == "skip-plan":  # with no noise of its own, it overfits sooner
-            values |= {"train.observation_dropout": 0.5, "train.observation_noise": 0.5}
     else:
         raise InputError(f"There is no preset {preset!r}; choose tiny, small or paper.")
     return Config(model).updated(
