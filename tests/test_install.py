@@ -48,7 +48,8 @@ def workstation(tmp_path_factory):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_main_job_runs_with_the_all_extra(source, workstation, wheel, recordings, tmp_path):
     # pip 23 takes a file URL for git only if it names a host.
-    url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{CHECKOUT}"
+    git = CHECKOUT.as_uri().replace("file://", "git+file://localhost", 1)
+    url = wheel.as_uri() if source == "wheel" else git
     pins = ["-c", CHECKOUT / "constraints.txt"] if sys.version_info[:2] == (3, 11) else []
     run, model, bundle = workstation, tmp_path / "m.pt", tmp_path / "m.bundle"
     run("pip", "uninstall", "--yes", "mtid")
