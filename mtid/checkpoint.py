@@ -15,10 +15,10 @@ from mtid.models.build import model_from_weights
 from mtid.models.registry import read_config
 from mtid.problem import Problem
 from mtid.torch_files import read_torch_file, write_torch_file
+from mtid_runtime.bundle.knowledge import Knowledge
+from mtid_runtime.core.atomic import check_output, starts_with
+from mtid_runtime.core.records import from_plain
 from mtid_runtime.errors import CheckpointError, InputError, MtidWarning
-from mtid_runtime.files.atomic import check_output, starts_with
-from mtid_runtime.files.records import from_plain
-from mtid_runtime.routing.knowledge import Knowledge
 
 FORMAT = "mtid-checkpoint"
 FORMAT_VERSION = 2

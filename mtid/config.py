@@ -13,8 +13,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BeforeValidator, NonNegativeInt
 
 from mtid.guide.settings import GuideConfig
+from mtid_runtime.core.records import Record, field_schemas, from_plain
 from mtid_runtime.errors import InputError
-from mtid_runtime.files.records import Record, field_schemas, from_plain
 
 T = TypeVar("T")
 _Config = TypeVar("_Config", bound="Config")

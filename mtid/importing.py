@@ -18,9 +18,9 @@ from mtid.models.diffusion.unet import BLOCKS
 from mtid.models.registry import default_config, preset_config
 from mtid.problem import Problem
 from mtid.torch_files import read_torch_file
+from mtid_runtime.core.atomic import sole_writer
+from mtid_runtime.core.limits import check_horizon
 from mtid_runtime.errors import CheckpointError, InputError, MtidWarning
-from mtid_runtime.files.atomic import sole_writer
-from mtid_runtime.limits import check_horizon
 
 _S3D_OBSERVATION_DIM, _S3D_RMS = 1536, 0.0147
 _PREDICTOR = "model.ActionPredictor"

@@ -9,8 +9,8 @@ from markupsafe import Markup, escape
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from mtid_runtime.cli.terminal import printable
-from mtid_runtime.files.atomic import check_output, starts_with, write_bytes
+from mtid_runtime.core.atomic import check_output, starts_with, write_bytes
+from mtid_runtime.core.text import printable
 
 BLUE, GREY = "#1565c0", "#8a94a3"
 

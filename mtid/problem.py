@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from mtid.data.dataset import Dataset
-from mtid_runtime.files.records import Record
-from mtid_runtime.planning.vocabulary import check_sizes
-from mtid_runtime.vision.spec import EncoderSpec
+from mtid_runtime.bundle.encoder import EncoderSpec
+from mtid_runtime.core.records import Record
+from mtid_runtime.core.vocabulary import check_sizes
 
 
 @dataclass(frozen=True)

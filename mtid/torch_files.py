@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from mtid_runtime.core.atomic import publish
 from mtid_runtime.errors import CheckpointError
-from mtid_runtime.files.atomic import publish
 
 # The file ends in a zip comment: this mark, then the SHA-256 of every byte before the digest.
 _SEAL = b"sha256:"

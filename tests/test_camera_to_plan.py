@@ -14,7 +14,7 @@ from mtid.features.encoders import DEFAULT_ENCODER, load_encoder
 from mtid.features.hub_encoder import HubEncoder
 from mtid_runtime import Planner
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.planning.agreement import lowest_cosine
+from mtid_runtime.core.agreement import lowest_cosine
 from tests.factories import set_flags
 from tests.videos import FPS, LEAD_IN, TASKS, performance, render_procedure, write_rows, write_video
 

@@ -14,9 +14,10 @@ from mtid_bench.latency.measure import measure_latency
 from mtid_bench.latency.results import print_latency
 from mtid_bench.synthetic import write_recordings
 from mtid_runtime.cli.command import JsonFlag, new_app, run
-from mtid_runtime.cli.terminal import command_line, notify, print_json, print_table, say
-from mtid_runtime.files.atomic import check_output, publish, starts_with, write_bytes
-from mtid_runtime.planning.planner import Planner
+from mtid_runtime.cli.terminal import notify, print_json, print_table, say
+from mtid_runtime.core.atomic import check_output, publish, starts_with, write_bytes
+from mtid_runtime.core.text import command_line
+from mtid_runtime.planner import Planner
 from mtid_runtime.routing.route import Route
 
 app = new_app()

@@ -14,10 +14,11 @@ from mtid_runtime.backends.tensorrt.engine_store import EngineStore
 from mtid_runtime.backends.tensorrt.library import load_tensorrt
 from mtid_runtime.backends.tensorrt.verdicts import record_verdicts
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.cli.terminal import log, print_table, say
+from mtid_runtime.cli.terminal import print_table, say
+from mtid_runtime.core.atomic import locked
+from mtid_runtime.core.precisions import DEFAULTS, PRECISIONS
+from mtid_runtime.core.progress import log
 from mtid_runtime.errors import BackendError, OutputError
-from mtid_runtime.files.atomic import locked
-from mtid_runtime.precisions import DEFAULTS, PRECISIONS
 
 
 def diagnose(bundle: Bundle, backend: str = "auto", precision: str | None = None) -> dict[str, Any]:

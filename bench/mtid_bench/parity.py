@@ -18,11 +18,12 @@ from mtid_runtime.backends.base import Backend
 from mtid_runtime.backends.choice import open_backend
 from mtid_runtime.backends.tensorrt.backend import why_unavailable
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.bundle.manifest import Precision, Verification
+from mtid_runtime.bundle.manifest import Verification
 from mtid_runtime.cli.terminal import say
+from mtid_runtime.core.checksums import sha256_of
+from mtid_runtime.core.precisions import Precision
 from mtid_runtime.errors import InputError, MtidWarning
-from mtid_runtime.files.checksums import sha256_of
-from mtid_runtime.planning.planner import Planner
+from mtid_runtime.planner import Planner
 
 
 @dataclass(frozen=True)

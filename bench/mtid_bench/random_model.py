@@ -9,7 +9,7 @@ from mtid.config import Config
 from mtid.models.build import build_model
 from mtid.models.registry import preset_config
 from mtid.problem import Problem
-from mtid_runtime.limits import check_horizon
+from mtid_runtime.core.limits import check_horizon
 
 _CROSSTASK = {"tasks": 18, "steps": 105, "observation_dim": 1536}
 

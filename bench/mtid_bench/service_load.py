@@ -25,8 +25,8 @@ from mtid_runtime.bundle import Bundle
 from mtid_runtime.cli.command import BundleArgument, new_app, run
 from mtid_runtime.cli.terminal import print_json
 from mtid_runtime.errors import BackendError
-from mtid_runtime.planning.planner import Planner
-from mtid_runtime.planning.report import as_json
+from mtid_runtime.planner import Planner
+from mtid_runtime.report import as_json
 
 app = new_app()
 _READINGS = 6

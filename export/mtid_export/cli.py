@@ -13,11 +13,11 @@ from mtid_runtime.backends.tensorrt.backend import current_platform
 from mtid_runtime.backends.tensorrt.engine_store import EngineStore
 from mtid_runtime.backends.tensorrt.library import load_tensorrt
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.bundle.manifest import Precision
 from mtid_runtime.cli.command import JsonFlag, new_app, run
-from mtid_runtime.cli.terminal import command_line, notify, print_json, say
+from mtid_runtime.cli.terminal import notify, print_json, say
+from mtid_runtime.core.precisions import PRECISIONS, TABLE, Precision
+from mtid_runtime.core.text import command_line
 from mtid_runtime.errors import BackendError, EngineError, InputError
-from mtid_runtime.precisions import PRECISIONS, TABLE
 
 app = new_app()
 

@@ -6,9 +6,9 @@ from typing import get_args
 
 from mtid_runtime.bundle import MANIFEST
 from mtid_runtime.bundle.manifest import FORMAT, GraphName
+from mtid_runtime.core.atomic import check_output, starts_with
+from mtid_runtime.core.precisions import TABLE
 from mtid_runtime.errors import OutputError
-from mtid_runtime.files.atomic import check_output, starts_with
-from mtid_runtime.precisions import TABLE
 
 _GRAPH = rf"({'|'.join(get_args(GraphName))})\.({'|'.join(TABLE)})"
 _OUR_FILES = re.compile(

@@ -6,11 +6,10 @@ import onnx
 
 from mtid.features.encoders import load_recorded_encoder
 from mtid_export.graph import OPSET, Graph, copy_node
-from mtid_runtime.arrays import Floats
+from mtid_runtime.bundle.encoder import EncoderSpec, probe_inputs
 from mtid_runtime.bundle.manifest import Tensor
+from mtid_runtime.core.arrays import Floats
 from mtid_runtime.errors import ExportError
-from mtid_runtime.vision.pixels import probe_inputs
-from mtid_runtime.vision.spec import EncoderSpec
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,6 @@ from mtid_export.verification import (
     reference_answers,
     stored_answers,
 )
-from mtid_runtime.arrays import Floats
 from mtid_runtime.backends.onnx_runtime import OnnxRuntimeBackend, cpu_paths
 from mtid_runtime.backends.program import computed_in
 from mtid_runtime.bundle import SELFTEST, Bundle, write_manifest
@@ -37,18 +36,18 @@ from mtid_runtime.bundle.manifest import (
     GraphName,
     GraphSpec,
     Manifest,
-    Precision,
     Source,
     StepSearch,
     StoredFile,
     Verification,
 )
-from mtid_runtime.cli.terminal import log
+from mtid_runtime.core.agreement import MIN_ENCODER_COSINE, lowest_cosine
+from mtid_runtime.core.arrays import Floats
+from mtid_runtime.core.atomic import publish, sole_writer
+from mtid_runtime.core.checksums import sha256_of
+from mtid_runtime.core.precisions import FUSED_ONNXRUNTIME, INTEGER, TABLE, Precision
+from mtid_runtime.core.progress import log
 from mtid_runtime.errors import ExportError, InputError
-from mtid_runtime.files.atomic import publish, sole_writer
-from mtid_runtime.files.checksums import sha256_of
-from mtid_runtime.planning.agreement import MIN_ENCODER_COSINE, lowest_cosine
-from mtid_runtime.precisions import FUSED_ONNXRUNTIME, INTEGER, TABLE
 
 DEFAULT_PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16")
 _AUTO_AGREEMENT = 99.0

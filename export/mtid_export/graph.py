@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from mtid_runtime.arrays import Array
 from mtid_runtime.backends.onnx_sessions import open_session, reported
 from mtid_runtime.bundle.manifest import Tensor
+from mtid_runtime.core.arrays import Array
 
 OPSET = 17  # the newest that TensorRT 8.6 parses
 _IR_VERSION = 8

@@ -15,9 +15,9 @@ from mtid.checkpoint import STORED_QUERIES, Checkpoint
 from mtid.data.windows import Windows
 from mtid.evaluation.matching import load_for_model
 from mtid.models.base import PlannerModel
-from mtid_runtime.arrays import Floats
 from mtid_runtime.bundle.manifest import QueryCounts
-from mtid_runtime.planning.noise import seeded_noise
+from mtid_runtime.core.arrays import Floats
+from mtid_runtime.sampling.noise import seeded_noise
 
 MIN_PLANS = 256
 _QUERIES, _QUERIES_IF_LARGE, _LARGE_WEIGHTS = 512, 256, 50_000_000

@@ -6,9 +6,8 @@ import time
 from mtid_export.queries import Queries
 from mtid_runtime.backends.choice import open_backend
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.bundle.manifest import Precision
-from mtid_runtime.cli.terminal import log
-from mtid_runtime.precisions import TABLE
+from mtid_runtime.core.precisions import TABLE, Precision
+from mtid_runtime.core.progress import log
 
 _ROUNDS = 6
 

@@ -7,13 +7,13 @@ import numpy as np
 from mtid.models.base import DDIM_STEPS, PlannerModel
 from mtid_export.queries import Queries
 from mtid_export.verification import answers, checking_backend
-from mtid_runtime.arrays import Floats
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.bundle.manifest import StepSearch
-from mtid_runtime.cli.terminal import log
-from mtid_runtime.planning.agreement import plans_agree
-from mtid_runtime.planning.noise import seeded_noise
-from mtid_runtime.planning.plan import best_steps, rank_plans
+from mtid_runtime.core.agreement import plans_agree
+from mtid_runtime.core.arrays import Floats
+from mtid_runtime.core.plan import best_steps, rank_plans
+from mtid_runtime.core.progress import log
+from mtid_runtime.sampling.noise import seeded_noise
 
 _DIVERSITY_QUERIES = 32
 _DIVERSITY_SAMPLES = 16

@@ -9,16 +9,17 @@ import numpy as np
 from mtid.models.base import ROWS_PER_PASS, PlannerModel
 from mtid_export.precision.half_arithmetic import half_precision_backend
 from mtid_export.queries import Queries
-from mtid_runtime.arrays import Array, Floats
 from mtid_runtime.backends.base import Answer, Backend
 from mtid_runtime.backends.choice import open_backend
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.bundle.manifest import Precision, Verification
-from mtid_runtime.cli.terminal import progress
+from mtid_runtime.bundle.manifest import Verification
+from mtid_runtime.core.agreement import FP32_TOLERANCE, margins, plans_agree
+from mtid_runtime.core.arrays import Array, Floats
+from mtid_runtime.core.plan import best_steps
+from mtid_runtime.core.precisions import Precision
+from mtid_runtime.core.progress import progress
 from mtid_runtime.errors import MtidWarning
-from mtid_runtime.planning.agreement import FP32_TOLERANCE, margins, plans_agree
-from mtid_runtime.planning.plan import best_steps
-from mtid_runtime.planning.planner import Planner
+from mtid_runtime.planner import Planner
 
 _STORED_QUERIES = 8
 

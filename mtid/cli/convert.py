@@ -16,9 +16,10 @@ from mtid.data.recordings import description_files, features_path, read_recordin
 from mtid.data.steps_csv import read_steps
 from mtid.data.times import Unit
 from mtid_runtime.cli.command import JsonFlag
-from mtid_runtime.cli.terminal import command_line, notify, print_json, say
+from mtid_runtime.cli.terminal import notify, print_json, say
+from mtid_runtime.core.limits import MIN_HORIZON
+from mtid_runtime.core.text import command_line
 from mtid_runtime.errors import InputError, MtidWarning
-from mtid_runtime.limits import MIN_HORIZON
 
 
 def convert_command(

@@ -9,7 +9,8 @@ import typer
 from mtid.cli.options import print_skipped
 from mtid.features.encoders import DEFAULT_ENCODER
 from mtid_runtime.cli.command import JsonFlag
-from mtid_runtime.cli.terminal import command_line, print_json, say
+from mtid_runtime.cli.terminal import print_json, say
+from mtid_runtime.core.text import command_line
 
 
 def features_command(

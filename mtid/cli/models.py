@@ -19,9 +19,11 @@ from mtid.cli.options import (
 )
 from mtid.data.catalog import DatasetKind
 from mtid.models.registry import KINDS, default_preset, own_keys, preset_config
-from mtid_runtime.cli.allocator import reuse_freed_memory
 from mtid_runtime.cli.command import JsonFlag
-from mtid_runtime.cli.terminal import command_line, log, print_json, say
+from mtid_runtime.cli.terminal import print_json, say
+from mtid_runtime.core.allocator import reuse_freed_memory
+from mtid_runtime.core.progress import log
+from mtid_runtime.core.text import command_line
 
 
 def train_command(

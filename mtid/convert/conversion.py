@@ -28,10 +28,10 @@ from mtid.data.recordings import (
 )
 from mtid.data.steps_csv import COLUMNS, ONLY_TASK, Row, steps_file
 from mtid.data.tables import read_table
-from mtid_runtime.cli.terminal import log, progress
+from mtid_runtime.core.atomic import check_output, publish, write_bytes
+from mtid_runtime.core.limits import MIN_HORIZON
+from mtid_runtime.core.progress import log, progress
 from mtid_runtime.errors import DataError, InputError, MtidWarning, OutputError
-from mtid_runtime.files.atomic import check_output, publish, write_bytes
-from mtid_runtime.limits import MIN_HORIZON
 
 
 def convert(source: str | Path, out: str | Path, options: Options | None = None) -> bool:

@@ -11,8 +11,8 @@ from mtid.data.feature_files import FeatureFolder, loose_name, without_suffix
 from mtid.data.steps_csv import Row
 from mtid.data.tables import clean_name
 from mtid.data.text_files import check_size
+from mtid_runtime.core.extras import require
 from mtid_runtime.errors import DataError, InputError, MtidWarning
-from mtid_runtime.extras import require
 
 
 def read_elan(files: list[Path], options: Options, features: FeatureFolder) -> list[Row]:

@@ -17,7 +17,7 @@ from mtid.data.feature_files import FeatureFolder, without_suffix
 from mtid.data.steps_csv import Row
 from mtid.data.tables import clean_name
 from mtid.data.text_files import read_json
-from mtid_runtime.cli.terminal import log
+from mtid_runtime.core.progress import log
 from mtid_runtime.errors import DataError, InputError, MtidWarning
 
 DEFAULT_RATE = 24.0  # of a Video tag without frameRate

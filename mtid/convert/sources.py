@@ -15,7 +15,7 @@ from mtid.data.feature_files import FeatureFolder, files_below, loose_name
 from mtid.data.recordings import entries_named
 from mtid.data.steps_csv import Row, parse_split, read_steps, warn_of_unused_columns
 from mtid.data.tables import TABLE_SUFFIXES, clean_name, read_table
-from mtid_runtime.cli.terminal import log
+from mtid_runtime.core.progress import log
 from mtid_runtime.errors import DataError, InputError, MtidWarning
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from mtid_runtime.arrays import Floats
+from mtid_runtime.bundle.encoder import EncoderSpec
+from mtid_runtime.core.arrays import Floats
 from mtid_runtime.errors import DataError
-from mtid_runtime.vision.spec import EncoderSpec
 
 DatasetKind = Literal["recordings", "crosstask", "coin", "niv"]
 Split = Literal["train", "val", "test"]

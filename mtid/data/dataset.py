@@ -13,11 +13,11 @@ from mtid.config import DataConfig, WindowSetting
 from mtid.data.catalog import Catalog, Skipped, Split, Step, UnusableVideo, Video, set_aside
 from mtid.data.layouts import read_catalog
 from mtid.data.windows import WindowCollector, Windows, cut_windows
-from mtid_runtime.arrays import Floats, Ints
-from mtid_runtime.cli.terminal import log, progress
+from mtid_runtime.core.arrays import Floats, Ints
+from mtid_runtime.core.limits import check_horizon
+from mtid_runtime.core.observations import OBSERVATION_SECONDS
+from mtid_runtime.core.progress import log, progress
 from mtid_runtime.errors import DataError, MtidWarning
-from mtid_runtime.limits import check_horizon
-from mtid_runtime.planning.observations import OBSERVATION_SECONDS
 
 TEST_SHARE = 0.3
 _LATEST_SECOND = 2.0**40

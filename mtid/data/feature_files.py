@@ -12,7 +12,7 @@ import numpy as np
 
 from mtid.data.catalog import UnusableVideo
 from mtid.data.tables import clean_name, visible
-from mtid_runtime.arrays import NPY_ERRORS, Array, Floats, map_npy
+from mtid_runtime.core.arrays import NPY_ERRORS, Array, Floats, map_npy
 from mtid_runtime.vision.media import VIDEO_SUFFIXES
 
 MAX_NPZ_BYTES = 2 * 2**30

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mtid_runtime.arrays import Array
+from mtid_runtime.core.arrays import Array
 
 _FRAME_RATES = (10, 12, 15, 20, 24, 25, 30, 50, 60, 120)
 _ROW_RATES = (0.25, 0.5, 1, 2, 3, 4, 5, 6, 7.5, 8, *_FRAME_RATES)

@@ -18,10 +18,10 @@ from mtid.data.label_checks import check_video, label_doubts, number_names
 from mtid.data.plausibility import FeatureFit
 from mtid.data.steps_csv import ONLY_TASK, Row, read_steps
 from mtid.data.text_files import read_json
-from mtid_runtime.arrays import Floats
+from mtid_runtime.bundle.encoder import EncoderSpec
+from mtid_runtime.core.arrays import Floats
+from mtid_runtime.core.records import Record, from_plain
 from mtid_runtime.errors import DataError, MtidWarning
-from mtid_runtime.files.records import Record, from_plain
-from mtid_runtime.vision.spec import EncoderSpec
 
 MIN_FPS, MAX_FPS = 0.01, 10_000
 # The last two are what Windows makes of the name when it hides suffixes.

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from mtid.data.text_files import check_size, read_text
+from mtid_runtime.core.extras import require
 from mtid_runtime.errors import DataError, MtidError
-from mtid_runtime.extras import require
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *WORKBOOK_SUFFIXES)

@@ -6,7 +6,7 @@ from typing import Any
 
 import chardet
 
-from mtid_runtime.cli.terminal import log
+from mtid_runtime.core.progress import log
 from mtid_runtime.errors import DataError
 
 MAX_TEXT_BYTES = 64 * 2**20

@@ -9,9 +9,9 @@ import numpy as np
 
 from mtid.config import WindowSetting
 from mtid.data.catalog import Step, UnusableVideo
-from mtid_runtime.arrays import Array, Floats, Ints
-from mtid_runtime.files.atomic import check_output, publish
-from mtid_runtime.planning.observations import OBSERVATION_SECONDS
+from mtid_runtime.core.arrays import Array, Floats, Ints
+from mtid_runtime.core.atomic import check_output, publish
+from mtid_runtime.core.observations import OBSERVATION_SECONDS
 
 # First row of the start observation relative to s, and of the goal relative to e.
 OFFSETS: dict[WindowSetting, tuple[int, int]] = {

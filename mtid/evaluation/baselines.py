@@ -3,7 +3,7 @@
 import numpy as np
 
 from mtid.data.windows import Windows
-from mtid_runtime.arrays import Floats, Ints
+from mtid_runtime.core.arrays import Floats, Ints
 
 _BLOCK = 512
 

@@ -10,7 +10,7 @@ from mtid.data.dataset import Dataset
 from mtid.data.windows import observe
 from mtid.guide.examples import boundary_rows
 from mtid.guide.model import Guide
-from mtid_runtime.cli.terminal import progress
+from mtid_runtime.core.progress import progress
 from mtid_runtime.routing.route import Route
 from mtid_runtime.routing.scoring import Query
 

@@ -28,12 +28,13 @@ from mtid.evaluation.predictions import Plans, Predictions, Routes
 from mtid.evaluation.uncertainty import References, Uncertainty
 from mtid.guide.model import Guide
 from mtid.models.base import DDIM_STEPS, ROWS_PER_PASS, PlannerModel
-from mtid_runtime.arrays import Ints
-from mtid_runtime.cli.terminal import command_line, progress
+from mtid_runtime.core.arrays import Ints
+from mtid_runtime.core.limits import check_samples, check_seed
+from mtid_runtime.core.plan import rank_plans
+from mtid_runtime.core.progress import progress
+from mtid_runtime.core.text import command_line
 from mtid_runtime.errors import InputError, MtidWarning
-from mtid_runtime.limits import check_samples, check_seed
-from mtid_runtime.planning.noise import seeded_noise
-from mtid_runtime.planning.plan import rank_plans
+from mtid_runtime.sampling.noise import seeded_noise
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from mtid.data.catalog import Split
 from mtid.data.dataset import Dataset, load_dataset
 from mtid.models.base import UNRECORDED, PlannerModel
 from mtid.problem import Problem
-from mtid_runtime.arrays import Ints
+from mtid_runtime.core.arrays import Ints
 from mtid_runtime.errors import DataError, InputError, MtidWarning
 
 

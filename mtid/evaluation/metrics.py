@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mtid_runtime.arrays import Array, Floats, Ints
+from mtid_runtime.core.arrays import Array, Floats, Ints
 
 BOOTSTRAP_RESAMPLES = 2000
 _RESAMPLES_AT_ONCE = 100

@@ -10,9 +10,9 @@ from mtid.data.dataset import Dataset
 from mtid.data.tables import csv_bytes
 from mtid.data.windows import Windows
 from mtid.problem import Problem
-from mtid_runtime.arrays import Array, Floats, Ints
+from mtid_runtime.core.arrays import Array, Floats, Ints
+from mtid_runtime.core.atomic import check_output, starts_with, write_bytes
 from mtid_runtime.errors import InputError
-from mtid_runtime.files.atomic import check_output, starts_with, write_bytes
 
 _FIRST_COLUMNS = ["video", "start", "end", "true_task", "predicted_task"]
 

@@ -5,9 +5,10 @@ from pathlib import Path
 from mtid.config import WindowSetting
 from mtid.evaluation.closed_loop import ClosedLoop
 from mtid.evaluation.evaluate import Evaluation, Result
-from mtid_runtime.cli.terminal import print_table, printable, say
+from mtid_runtime.cli.terminal import print_table, say
+from mtid_runtime.core.atomic import check_output, publish, starts_with
+from mtid_runtime.core.text import printable
 from mtid_runtime.errors import InputError
-from mtid_runtime.files.atomic import check_output, publish, starts_with
 
 Table = tuple[list[str], list[list[str]]]
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtid_runtime.arrays import Floats, Ints
+from mtid_runtime.core.arrays import Floats, Ints
 
 _SHARPNESS = 10
 

@@ -6,9 +6,9 @@ Each kind is imported when it is asked for, so that `mtid` starts without PyTorc
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from mtid_runtime.arrays import Floats
+from mtid_runtime.bundle.encoder import EncoderSpec
+from mtid_runtime.core.arrays import Floats
 from mtid_runtime.errors import EncoderError
-from mtid_runtime.vision.spec import EncoderSpec
 
 if TYPE_CHECKING:
     import onnx

@@ -16,10 +16,10 @@ from mtid.data.recordings import Description, read_description
 from mtid.data.steps_csv import template
 from mtid.features.encoders import DEFAULT_ENCODER, Encoder, load_encoder
 from mtid.features.video_folder import find_videos
-from mtid_runtime.arrays import Floats, Pixels, map_npy
-from mtid_runtime.cli.terminal import log, progress
+from mtid_runtime.core.arrays import Floats, Pixels, map_npy
+from mtid_runtime.core.atomic import check_output, write_bytes
+from mtid_runtime.core.progress import log, progress
 from mtid_runtime.errors import InputError, MtidWarning, OutputError
-from mtid_runtime.files.atomic import check_output, write_bytes
 from mtid_runtime.vision.sampling import encode_rows
 from mtid_runtime.vision.videos import READER_VERSION, VideoSamples
 

@@ -12,13 +12,12 @@ import transformers
 from torch import Tensor, nn
 
 from mtid.data.text_files import read_json
-from mtid_runtime.arrays import Floats
-from mtid_runtime.cli.terminal import log
+from mtid_runtime.bundle.encoder import EncoderSpec, Preprocessing, probe_inputs
+from mtid_runtime.core.arrays import Floats
+from mtid_runtime.core.checksums import sha256_of
+from mtid_runtime.core.progress import log
+from mtid_runtime.core.records import from_plain
 from mtid_runtime.errors import EncoderError
-from mtid_runtime.files.checksums import sha256_of
-from mtid_runtime.files.records import from_plain
-from mtid_runtime.vision.pixels import probe_inputs
-from mtid_runtime.vision.spec import EncoderSpec, Preprocessing
 
 _PROCESSOR = "preprocessor_config.json"
 _FILES = ["config.json", _PROCESSOR, "*.safetensors", "*.safetensors.index.json"]

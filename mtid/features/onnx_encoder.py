@@ -6,13 +6,12 @@ from pathlib import Path
 import onnx
 
 from mtid.data.text_files import read_json
-from mtid_runtime.arrays import Floats
 from mtid_runtime.backends.onnx_sessions import open_session
+from mtid_runtime.bundle.encoder import EncoderSpec, Preprocessing, probe_inputs
+from mtid_runtime.core.arrays import Floats
+from mtid_runtime.core.checksums import sha256_of
+from mtid_runtime.core.records import Record, from_plain
 from mtid_runtime.errors import EncoderError
-from mtid_runtime.files.checksums import sha256_of
-from mtid_runtime.files.records import Record, from_plain
-from mtid_runtime.vision.pixels import probe_inputs
-from mtid_runtime.vision.spec import EncoderSpec, Preprocessing
 
 DECLARATION = "encoder.json"
 

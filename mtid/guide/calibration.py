@@ -6,10 +6,10 @@ import numpy as np
 
 from mtid.guide.logistic import fit_binary
 from mtid.guide.weighing import REACHED_SHARE, HeldOut, row, scorings_of
-from mtid_runtime.arrays import Floats
+from mtid_runtime.bundle.knowledge import MODES
+from mtid_runtime.core.arrays import Floats
 from mtid_runtime.routing.confidence import candidates, judged_by_its_first_step
 from mtid_runtime.routing.evidence import Evidence
-from mtid_runtime.routing.knowledge import MODES
 from mtid_runtime.routing.scoring import Query
 from mtid_runtime.routing.search import MAX_LENGTH
 

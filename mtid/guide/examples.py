@@ -12,8 +12,8 @@ from mtid.data.dataset import Dataset, LabelledVideo
 from mtid.data.windows import OFFSETS, observe
 from mtid.guide.model import Embedding
 from mtid.guide.settings import GuideConfig
-from mtid_runtime.arrays import Floats, Ints
-from mtid_runtime.planning.observations import OBSERVATION_SECONDS
+from mtid_runtime.core.arrays import Floats, Ints
+from mtid_runtime.core.observations import OBSERVATION_SECONDS
 
 _WHITENING = 0.25  # 0 keeps the components' variances, and 1 makes them equal
 _COPIES = 4  # of each boundary, the unshifted one included

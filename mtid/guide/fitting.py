@@ -19,9 +19,9 @@ from mtid.guide.prototypes import fit_prototypes, name_likeness
 from mtid.guide.regression import Regression
 from mtid.guide.settings import GuideConfig
 from mtid.guide.weighing import HeldOut, fit_weights, row
-from mtid_runtime.arrays import Ints
+from mtid_runtime.bundle.knowledge import Knowledge
+from mtid_runtime.core.arrays import Ints
 from mtid_runtime.routing.evidence import FAMILIARITY_WIDTH, Evidence
-from mtid_runtime.routing.knowledge import Knowledge
 from mtid_runtime.routing.order import Order
 
 _NEVER = -1  # the fold of a task's only video

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mtid_runtime.arrays import Array, Floats, Ints
+from mtid_runtime.core.arrays import Array, Floats, Ints
 
 
 def fit_choice(

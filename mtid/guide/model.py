@@ -8,11 +8,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from mtid_runtime.arrays import Floats
-from mtid_runtime.planning.observations import OBSERVATION_SECONDS, as_observation, as_queries
-from mtid_runtime.planning.plan import Plan
+from mtid_runtime.bundle.knowledge import Knowledge
+from mtid_runtime.core.arrays import Floats
+from mtid_runtime.core.observations import OBSERVATION_SECONDS, as_observation, as_queries
+from mtid_runtime.core.plan import Plan
 from mtid_runtime.routing.evidence import REGRESSED, SKETCH_WIDTH
-from mtid_runtime.routing.knowledge import Knowledge
 from mtid_runtime.routing.route import Route
 from mtid_runtime.routing.router import Router
 

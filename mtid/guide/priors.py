@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from mtid_runtime.arrays import Floats
+from mtid_runtime.bundle.knowledge import APPROACH, DEPTHS, HISTORIES, MODES, NEXT_STEP_FEATURES
+from mtid_runtime.core.arrays import Floats
 from mtid_runtime.routing.evidence import HEADS, STEP_FEATURES
-from mtid_runtime.routing.knowledge import APPROACH, DEPTHS, HISTORIES, MODES, NEXT_STEP_FEATURES
 
 _ORDER = {
     "longest context": 0.3,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from mtid_runtime.files.records import Record
+from mtid_runtime.core.records import Record
 
 
 @dataclass(frozen=True)

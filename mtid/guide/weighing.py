@@ -8,9 +8,9 @@ import numpy as np
 
 from mtid.guide.logistic import fit_binary, fit_choice
 from mtid.guide.priors import prior_weights
-from mtid_runtime.arrays import Array, Floats, Ints
+from mtid_runtime.bundle.knowledge import APPROACH, DEPTHS, HISTORIES, NEXT_STEP_FEATURES
+from mtid_runtime.core.arrays import Array, Floats, Ints
 from mtid_runtime.routing.evidence import HEADS, Evidence
-from mtid_runtime.routing.knowledge import APPROACH, DEPTHS, HISTORIES, NEXT_STEP_FEATURES
 from mtid_runtime.routing.order import END, FEATURES, Order, Progress
 from mtid_runtime.routing.scoring import (
     Query,

@@ -14,10 +14,10 @@ from mtid.data.windows import Windows
 from mtid.guide.model import Guide
 from mtid.problem import Problem
 from mtid_runtime.bundle.manifest import GraphName, Schedule
+from mtid_runtime.core.observations import as_noise, as_queries, warn_if_off_scale
+from mtid_runtime.core.vocabulary import task_id
 from mtid_runtime.errors import InputError, PlanningError
-from mtid_runtime.planning.noise import seeded_noise
-from mtid_runtime.planning.observations import as_noise, as_queries, warn_if_off_scale
-from mtid_runtime.planning.vocabulary import task_id
+from mtid_runtime.sampling.noise import seeded_noise
 
 DDIM_STEPS = 10
 ROWS_PER_PASS = 256

@@ -9,8 +9,8 @@ from mtid.config import Config
 from mtid.models import diffusion, skip_plan
 from mtid.models.kind import Kind, PresetName
 from mtid.problem import Problem
+from mtid_runtime.core.records import from_plain
 from mtid_runtime.errors import InputError
-from mtid_runtime.files.records import from_plain
 
 if TYPE_CHECKING:
     from mtid.models.base import PlannerModel

@@ -14,9 +14,9 @@ from mtid.checkpoint import (
 from mtid.evaluation.matching import load_for_model
 from mtid.guide.fitting import fit_guide
 from mtid.training.fine_tuning import videos_seen
+from mtid_runtime.core.atomic import sole_writer
+from mtid_runtime.core.limits import check_seed
 from mtid_runtime.errors import InputError
-from mtid_runtime.files.atomic import sole_writer
-from mtid_runtime.limits import check_seed
 
 
 def add_guide(

@@ -11,7 +11,7 @@ from mtid.data.dataset import Dataset
 from mtid.data.windows import Windows, cut_windows
 from mtid.models.base import Batch, PlannerModel
 from mtid.training.processes import Process
-from mtid_runtime.planning.observations import OBSERVATION_SECONDS
+from mtid_runtime.core.observations import OBSERVATION_SECONDS
 
 
 def derived_seed(*parts: int) -> int:

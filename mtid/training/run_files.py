@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from mtid.checkpoint import Checkpoint, check_checkpoint_output, load_checkpoint, save_checkpoint
-from mtid_runtime.cli.terminal import log
+from mtid_runtime.core.atomic import check_output, starts_with, write_bytes
+from mtid_runtime.core.progress import log
 from mtid_runtime.errors import MtidWarning, TrainingError
-from mtid_runtime.files.atomic import check_output, starts_with, write_bytes
 
 
 class RunFiles:

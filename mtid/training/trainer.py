@@ -29,11 +29,11 @@ from mtid.training.fine_tuning import Inheritance, inherit, shortened, videos_se
 from mtid.training.processes import Process, join_job
 from mtid.training.run_files import RunFiles
 from mtid.training.stage import Stage, compute_dtype, learning_rate
-from mtid_runtime.arrays import Array
-from mtid_runtime.cli.terminal import log, progress
+from mtid_runtime.core.arrays import Array
+from mtid_runtime.core.atomic import sole_writer
+from mtid_runtime.core.limits import MIN_HORIZON, check_horizon, check_range, check_seed
+from mtid_runtime.core.progress import log, progress
 from mtid_runtime.errors import InputError, MtidWarning, TrainingError
-from mtid_runtime.files.atomic import sole_writer
-from mtid_runtime.limits import MIN_HORIZON, check_horizon, check_range, check_seed
 
 _LOG_EVERY = 10
 _VALIDATIONS, _VALIDATION_WINDOWS = 10, 512

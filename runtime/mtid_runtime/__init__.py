@@ -1,9 +1,9 @@
 """Plan without PyTorch: `bundle` → `backends` → `planning`, `routing`; `vision`, `robot`, `cli`."""
 
 from mtid_runtime.backends.onnx_sessions import share_thread_pool
+from mtid_runtime.core.plan import Alternative, Plan
 from mtid_runtime.errors import MtidError, MtidWarning
-from mtid_runtime.planning.plan import Alternative, Plan
-from mtid_runtime.planning.planner import Planner
+from mtid_runtime.planner import Planner
 from mtid_runtime.robot.session import Session
 from mtid_runtime.routing.route import Route, RouteAlternative
 

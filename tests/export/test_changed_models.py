@@ -18,8 +18,8 @@ from mtid.training.trainer import train
 from mtid_bench.parity import check_parity
 from mtid_export.export import export_bundle
 from mtid_runtime import Planner
+from mtid_runtime.core.records import Record
 from mtid_runtime.errors import CheckpointError, ExportError
-from mtid_runtime.files.records import Record
 from tests.factories import QUICK_TRAINING
 
 

@@ -15,9 +15,9 @@ from mtid_export.verification import reference_answers
 from mtid_runtime import Planner
 from mtid_runtime.backends.onnx_runtime import OnnxRuntimeBackend
 from mtid_runtime.bundle import Bundle
+from mtid_runtime.core.agreement import plans_agree
+from mtid_runtime.core.atomic import sole_writer
 from mtid_runtime.errors import EncoderError, ExportError, InputError, OutputError
-from mtid_runtime.files.atomic import sole_writer
-from mtid_runtime.planning.agreement import plans_agree
 from tests.factories import copy_of, exported, random_model, snapshot
 from tests.videos import plain, write_onnx_encoder
 

@@ -112,7 +112,7 @@ def test_a_safer_build_is_taken_recorded_and_said(
 def test_a_load_says_that_a_graph_runs_in_fp32(simulate, cli, root, caplog, monkeypatch):
     simulate().cannot_build = lambda engine: engine["half"] and engine["outputs"] == ["x_next"]
     build(root)
-    monkeypatch.setattr("mtid_runtime.cli.terminal.log.handlers", [caplog.handler])
+    monkeypatch.setattr("mtid_runtime.core.progress.log.handlers", [caplog.handler])
     Planner.load(root, "tensorrt").close()
     assert "The denoise engine runs in fp32" in caplog.text
 

@@ -17,8 +17,8 @@ from mtid.problem import Problem
 from mtid.training.add_guide import add_guide
 from mtid.training.fine_tuning import inherit, shortened
 from mtid.training.trainer import train
+from mtid_runtime.bundle.encoder import EncoderSpec, Preprocessing
 from mtid_runtime.errors import DataError, TrainingError
-from mtid_runtime.vision.spec import EncoderSpec, Preprocessing
 from tests.factories import (
     QUICK_TRAINING,
     copy_of,

@@ -10,7 +10,7 @@ import torch
 from mtid.checkpoint import load_model
 from mtid_export.export import export_bundle
 from mtid_runtime import Planner
-from mtid_runtime.files.atomic import sole_writer
+from mtid_runtime.core.atomic import sole_writer
 from tests.mtid.data import miniatures
 
 pytestmark = pytest.mark.filterwarnings("ignore:The scale")  # the cases' features have unit scale

@@ -26,7 +26,7 @@ from schemathesis.specs.openapi.checks import response_schema_conformance
 
 from mtid_runtime import Planner
 from mtid_runtime.errors import BackendError
-from mtid_runtime.planning.report import as_json
+from mtid_runtime.report import as_json
 from mtid_runtime.robot.service import gate, routes
 from mtid_runtime.robot.service.server import bind, create_server, read_token
 from mtid_runtime.robot.session import Session

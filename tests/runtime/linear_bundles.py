@@ -8,7 +8,7 @@ import onnx
 from mtid_runtime.backends.selftest import read_stored_answers
 from mtid_runtime.bundle import SELFTEST, Bundle, write_manifest
 from mtid_runtime.bundle.manifest import GraphFile, GraphSpec, StoredFile, Tensor
-from mtid_runtime.files.checksums import sha256_of
+from mtid_runtime.core.checksums import sha256_of
 from tests.factories import copy_of
 
 WIDTH, TASKS, HORIZON, STEPS = 24, 3, 3, 7  # those of the `checkpoint` fixture

@@ -1,7 +1,7 @@
 import pytest
 
+from mtid_runtime.core import atomic
 from mtid_runtime.errors import OutputError
-from mtid_runtime.files import atomic
 
 
 def publish_folder(path, name):

@@ -10,8 +10,8 @@ import pytest
 from mtid_export.engines.build import build_engines
 from mtid_runtime.backends.choice import open_backend
 from mtid_runtime.backends.selftest import run_selftest
+from mtid_runtime.bundle.encoder import probe_inputs
 from mtid_runtime.errors import InputError, PlanningError
-from mtid_runtime.vision.pixels import probe_inputs
 from tests.runtime.linear_bundles import WEIGHTS, one_pass_with_tasks, with_guide
 from tests.simulator import VERSIONS
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from mtid_runtime import MtidWarning, Planner
+from mtid_runtime.core.agreement import plans_agree
 from mtid_runtime.errors import InputError, PlanningError
-from mtid_runtime.planning.agreement import plans_agree
-from mtid_runtime.planning.noise import seeded_noise
+from mtid_runtime.sampling.noise import seeded_noise
 from tests.factories import exported, queries, random_model
 
 ONES = np.ones(24)

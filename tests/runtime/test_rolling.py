@@ -15,12 +15,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtid_runtime import MtidWarning, Planner
+from mtid_runtime.bundle.encoder import Preprocessing
 from mtid_runtime.errors import CameraError, EncoderError, InputError, PlanningError
 from mtid_runtime.vision.observer import Observer
 from mtid_runtime.vision.pixels import fit_frame
 from mtid_runtime.vision.rolling import RollingBuffer
 from mtid_runtime.vision.sampling import encode_rows
-from mtid_runtime.vision.spec import Preprocessing
 from tests.videos import plain
 from tests.waiting import wait_for
 

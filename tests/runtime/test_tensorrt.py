@@ -13,8 +13,8 @@ from mtid_export.engines.build import build_engines
 from mtid_runtime import MtidWarning, Planner
 from mtid_runtime.backends.tensorrt.backend import why_unavailable
 from mtid_runtime.bundle import Bundle
+from mtid_runtime.core.agreement import plans_agree
 from mtid_runtime.errors import BackendError, InputError, PlanningError
-from mtid_runtime.planning.agreement import plans_agree
 from tests.factories import copy_of, exported, queries, random_model
 from tests.simulator import RTX, VERSIONS
 from tests.videos import plain

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtid_runtime import MtidWarning
+from mtid_runtime.bundle.encoder import Preprocessing
 from mtid_runtime.errors import InputError
 from mtid_runtime.vision import videos
-from mtid_runtime.vision.spec import Preprocessing
 from mtid_runtime.vision.timeline import Timeline
 from mtid_runtime.vision.videos import VideoSamples
 from tests.videos import plain, remux, write_video

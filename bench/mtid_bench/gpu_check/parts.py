@@ -19,7 +19,6 @@ from mtid_bench.latency.contenders import timed
 from mtid_bench.machine import describe_machine
 from mtid_bench.synthetic import write_recordings
 from mtid_export.engines.build import build_engines
-from mtid_runtime.arrays import Floats
 from mtid_runtime.backends.selftest import relative_error
 from mtid_runtime.backends.tensorrt.backend import (
     TensorRTBackend,
@@ -29,13 +28,14 @@ from mtid_runtime.backends.tensorrt.backend import (
 from mtid_runtime.backends.tensorrt.cuda import has_gpu
 from mtid_runtime.backends.tensorrt.library import load_tensorrt
 from mtid_runtime.bundle import Bundle
+from mtid_runtime.core.agreement import plans_agree
+from mtid_runtime.core.arrays import Floats
+from mtid_runtime.core.atomic import publish
+from mtid_runtime.core.extras import missing_extra
+from mtid_runtime.core.precisions import TABLE
 from mtid_runtime.errors import BackendError, MtidError
-from mtid_runtime.extras import missing_extra
-from mtid_runtime.files.atomic import publish
-from mtid_runtime.planning.agreement import plans_agree
-from mtid_runtime.planning.noise import seeded_noise
-from mtid_runtime.planning.planner import Planner
-from mtid_runtime.precisions import TABLE
+from mtid_runtime.planner import Planner
+from mtid_runtime.sampling.noise import seeded_noise
 
 if TYPE_CHECKING:
     from mtid_bench.gpu_check.torch_plan import TorchPlan

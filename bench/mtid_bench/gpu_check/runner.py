@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from mtid_bench.gpu_check.parts import PARTS, Job, Outcome
-from mtid_runtime.cli.terminal import log, say
-from mtid_runtime.files.atomic import check_output, starts_with, write_bytes
+from mtid_runtime.cli.terminal import say
+from mtid_runtime.core.atomic import check_output, starts_with, write_bytes
+from mtid_runtime.core.progress import log
 
 SECONDS_IN_ALL = 570
 _KEPT_OUTPUT = 6000  # characters from the end of what a part printed

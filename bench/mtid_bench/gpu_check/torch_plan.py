@@ -7,9 +7,9 @@ from functools import partial
 import torch
 
 from mtid.models.base import DDIM_STEPS, PlannerModel
-from mtid_runtime.arrays import Floats
+from mtid_runtime.backends.ddim import ddim_steps
 from mtid_runtime.backends.tensorrt.cuda_graph import CudaGraph
-from mtid_runtime.planning.ddim import ddim_steps
+from mtid_runtime.core.arrays import Floats
 
 
 class TorchPlan:

@@ -9,12 +9,12 @@ import numpy as np
 
 from mtid_bench.latency.lineup import stored_queries
 from mtid_bench.latency.worker import Queries
-from mtid_runtime.arrays import Floats
 from mtid_runtime.backends.selftest import read_stored_answers
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.planning.agreement import plans_agree
-from mtid_runtime.planning.noise import seeded_noise
-from mtid_runtime.planning.plan import best_steps
+from mtid_runtime.core.agreement import plans_agree
+from mtid_runtime.core.arrays import Floats
+from mtid_runtime.core.plan import best_steps
+from mtid_runtime.sampling.noise import seeded_noise
 
 _MAX_WINDOWS = 256
 

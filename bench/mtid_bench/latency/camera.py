@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mtid_runtime.arrays import Floats
-from mtid_runtime.planning.observations import OBSERVATION_SECONDS
+from mtid_runtime.core.arrays import Floats
+from mtid_runtime.core.observations import OBSERVATION_SECONDS
 from mtid_runtime.vision.rolling import RollingBuffer
 
 FRAME = np.random.RandomState(0).randint(256, size=(480, 640, 3), dtype=np.uint8)

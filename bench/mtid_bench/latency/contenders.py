@@ -12,11 +12,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from mtid_bench.latency.camera import FRAME, LiveCamera, filled
-from mtid_runtime.arrays import Floats
 from mtid_runtime.backends.choice import open_backend
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.bundle.manifest import Manifest, Precision
-from mtid_runtime.planning.planner import Planner
+from mtid_runtime.bundle.manifest import Manifest
+from mtid_runtime.core.arrays import Floats
+from mtid_runtime.core.precisions import Precision
+from mtid_runtime.planner import Planner
 from mtid_runtime.vision.observer import Observer
 from mtid_runtime.vision.rolling import RollingBuffer
 

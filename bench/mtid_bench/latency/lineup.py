@@ -13,10 +13,10 @@ from mtid_bench.latency.worker import Queries, Worker
 from mtid_runtime.backends.onnx_runtime import cpu_paths
 from mtid_runtime.backends.selftest import read_stored_answers, relative_error
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.cli.terminal import log
+from mtid_runtime.core.agreement import FP32_TOLERANCE
+from mtid_runtime.core.precisions import INTEGER, PRECISIONS, TABLE
+from mtid_runtime.core.progress import log
 from mtid_runtime.errors import BackendError, MtidError
-from mtid_runtime.planning.agreement import FP32_TOLERANCE
-from mtid_runtime.precisions import INTEGER, PRECISIONS, TABLE
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from mtid_bench.latency.results import LatencyReport, Result
 from mtid_bench.machine import describe_machine
 from mtid_runtime.backends.onnx_sessions import usable_cores
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.cli.terminal import log, progress
+from mtid_runtime.core.limits import check_range, check_samples
+from mtid_runtime.core.progress import log, progress
 from mtid_runtime.errors import InputError
-from mtid_runtime.limits import check_range, check_samples
 
 RUNS = 50
 _ROUNDS = 25

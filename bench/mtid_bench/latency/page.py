@@ -7,7 +7,7 @@ from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 
 from mtid import pages
 from mtid_bench.latency.results import LatencyReport
-from mtid_runtime.cli.terminal import printable
+from mtid_runtime.core.text import printable
 
 
 def check_page_output(path: Path) -> None:

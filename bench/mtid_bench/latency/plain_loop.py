@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from mtid_bench.latency.contenders import Case, Contender
-from mtid_runtime.arrays import Floats
+from mtid_runtime.backends.ddim import ddim_steps
 from mtid_runtime.bundle.manifest import Manifest
-from mtid_runtime.planning.ddim import ddim_steps
+from mtid_runtime.core.arrays import Floats
 
 Parts = Mapping[str, Callable[..., Any]]
 

@@ -16,8 +16,8 @@ from mtid_bench.latency.contenders import Entry
 from mtid_bench.latency.onnx_peers import WEIGHT_BYTES
 from mtid_bench.latency.plain_loop import Peer
 from mtid_export.tracing.trace import as_module, example_inputs
-from mtid_runtime.arrays import Floats
 from mtid_runtime.bundle import read_manifest
+from mtid_runtime.core.arrays import Floats
 
 
 def plain_weight_bytes(model: PlannerModel, ddim_steps: int) -> int:

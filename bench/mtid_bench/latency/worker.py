@@ -16,7 +16,7 @@ import numpy as np
 
 from mtid_bench.latency.contenders import Case, Contender, Entry, Job, Ours
 from mtid_bench.machine import memory_mb
-from mtid_runtime.arrays import Floats
+from mtid_runtime.core.arrays import Floats
 from mtid_runtime.errors import BackendError, MtidError, MtidWarning
 
 Queries = tuple[Floats, Floats, Floats]  # start (n, O), goal (n, O), noise (n, T, A)

@@ -18,12 +18,12 @@ from mtid_runtime.backends.tensorrt.library import TensorRT, load_tensorrt
 from mtid_runtime.backends.tensorrt.verdicts import culprits, record_verdicts
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.bundle.manifest import GraphName
-from mtid_runtime.cli.terminal import log, progress
+from mtid_runtime.core.atomic import check_output, locked, write_bytes
+from mtid_runtime.core.limits import check_range
+from mtid_runtime.core.observations import OBSERVATION_SECONDS
+from mtid_runtime.core.precisions import PRECISIONS
+from mtid_runtime.core.progress import log, progress
 from mtid_runtime.errors import BackendError, EngineError
-from mtid_runtime.files.atomic import check_output, locked, write_bytes
-from mtid_runtime.limits import check_range
-from mtid_runtime.planning.observations import OBSERVATION_SECONDS
-from mtid_runtime.precisions import PRECISIONS
 
 MAX_BATCH = 32
 WORKSPACE_MIB = 1024  # leaves room for the weights and the system on an 8 GB board

@@ -10,8 +10,8 @@ from mtid_runtime.backends.tensorrt.engine_store import ANY_RTX_GPU
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.cli.command import BundleArgument, JsonFlag, new_app, run
 from mtid_runtime.cli.terminal import print_json, say
+from mtid_runtime.core.precisions import PRECISIONS
 from mtid_runtime.errors import EngineError
-from mtid_runtime.precisions import PRECISIONS
 
 app = new_app()
 _PRECISIONS = f"{' or '.join(PRECISIONS['tensorrt'])}. Default: the first that the bundle has."

@@ -6,9 +6,9 @@ import numpy as np
 from onnx import NodeProto
 
 from mtid_export.graph import Graph, Values
-from mtid_runtime.arrays import Array, Floats
 from mtid_runtime.backends.program import build_program
 from mtid_runtime.bundle.manifest import GraphName, Manifest
+from mtid_runtime.core.arrays import Array, Floats
 
 
 def real_inputs(

@@ -11,7 +11,7 @@ import numpy as np
 from onnx import NodeProto
 
 from mtid_export.graph import Graph, Rewriter, Shape, attributes_of
-from mtid_runtime.arrays import Array
+from mtid_runtime.core.arrays import Array
 
 # Reading this many more bytes takes as long as the five operators that they replace.
 _MOST_ADDED_BYTES = 2**17

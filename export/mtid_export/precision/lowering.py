@@ -14,7 +14,7 @@ from mtid_export.precision.integers import to_integers
 from mtid_export.precision.mish import with_vectorised_mish
 from mtid_export.precision.pointwise import with_pointwise_convolutions
 from mtid_export.tracing.products import fold_products
-from mtid_runtime.precisions import SMALL_GRAPH_BYTES, Precision
+from mtid_runtime.core.precisions import SMALL_GRAPH_BYTES, Precision
 
 
 class Kept(NamedTuple):

@@ -8,7 +8,7 @@ from onnx import NodeProto
 
 from mtid_export.graph import Graph, Rewriter, Shape, Values
 from mtid_export.tracing.trace import STEP_INPUTS
-from mtid_runtime.arrays import Array
+from mtid_runtime.core.arrays import Array
 from mtid_runtime.errors import BackendError, ExportError
 
 _RESHAPES = {"Flatten", "Reshape", "Squeeze", "Unsqueeze"}

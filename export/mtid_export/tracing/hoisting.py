@@ -8,8 +8,8 @@ from onnx import NodeProto, helper
 from mtid_export.graph import Graph, Rewriter
 from mtid_export.tracing.constants import probe
 from mtid_export.tracing.trace import STEP_INPUTS
-from mtid_runtime.arrays import Array
 from mtid_runtime.bundle.manifest import Tensor
+from mtid_runtime.core.arrays import Array
 
 
 def hoist(

@@ -7,7 +7,7 @@ from onnx import NodeProto
 
 from mtid_export.engines.marks import keeps_fp32
 from mtid_export.graph import Graph, Rewriter
-from mtid_runtime.arrays import Array
+from mtid_runtime.core.arrays import Array
 
 
 def fold_products(graph: Graph) -> Graph:

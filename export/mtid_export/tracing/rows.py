@@ -12,7 +12,7 @@ from onnx import NodeProto
 
 from mtid_export.graph import Graph, Rewriter, Shape, attributes_of, copy_node
 from mtid_export.tracing.trace import STEP_INPUTS
-from mtid_runtime.arrays import Array
+from mtid_runtime.core.arrays import Array
 
 _SWAP = [0, 2, 1]
 ELEMENTWISE = {"Add", "Div", "Elu", "Erf", "Exp", "HardSigmoid", "LeakyRelu", "Log", "Max"}

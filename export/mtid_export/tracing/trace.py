@@ -16,8 +16,8 @@ from torch import nn
 from mtid.problem import Problem
 from mtid_export.engines.marks import KEEP_FP32
 from mtid_export.graph import OPSET, Graph
-from mtid_runtime.arrays import Array
 from mtid_runtime.bundle.manifest import Tensor
+from mtid_runtime.core.arrays import Array
 from mtid_runtime.errors import ExportError
 
 STEP_INPUTS = ("x", "time", "update")  # of `denoise`; the last two have no batch axis

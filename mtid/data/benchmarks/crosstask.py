@@ -9,7 +9,7 @@ from mtid.data.benchmarks.s3d import read_s3d
 from mtid.data.catalog import Catalog, Split, Step, UnusableVideo, Video, check_starts
 from mtid.data.feature_files import as_seconds, read_rows
 from mtid.data.text_files import read_json, read_text
-from mtid_runtime.arrays import Floats
+from mtid_runtime.core.arrays import Floats
 
 _UNSHARED = {133: {"data.crosstask_steps": 133}}
 

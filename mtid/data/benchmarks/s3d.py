@@ -15,7 +15,7 @@ import numpy as np
 
 from mtid.data.catalog import UnusableVideo
 from mtid.data.feature_files import as_seconds, check_exists
-from mtid_runtime.arrays import NPY_MAGIC, Array, Floats
+from mtid_runtime.core.arrays import NPY_MAGIC, Array, Floats
 from mtid_runtime.errors import DataError
 
 

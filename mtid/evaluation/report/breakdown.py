@@ -9,7 +9,7 @@ import numpy as np
 
 from mtid.evaluation.metrics import Scores, score
 from mtid.evaluation.predictions import Plans, Predictions
-from mtid_runtime.arrays import Array, Ints
+from mtid_runtime.core.arrays import Array, Ints
 
 
 @dataclass(frozen=True)

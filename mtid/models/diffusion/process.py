@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from mtid_runtime.limits import check_range
+from mtid_runtime.core.limits import check_range
 
 
 def cosine_alphas_cumprod(steps: int, s: float = 0.008) -> Tensor:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from mtid.config import MAX_LAYERS, MAX_WIDTH, Config, check_heads, setting
 from mtid.models.kind import Kind, PresetName, Settings, compact_stage, compact_width, schedule
 from mtid.problem import Problem
-from mtid_runtime.files.records import Record
+from mtid_runtime.core.records import Record
 
 if TYPE_CHECKING:
     from mtid.models.base import PlannerModel

@@ -9,7 +9,7 @@ from mtid.data.windows import sub_chain_positions
 from mtid.models.base import ROWS_PER_PASS, Batch, Objective, PlannerModel, PlanOutput
 from mtid.models.skip_plan import DecoderConfig, SkipPlanConfig
 from mtid.problem import Problem
-from mtid_runtime.planning.observations import OBSERVATION_SECONDS
+from mtid_runtime.core.observations import OBSERVATION_SECONDS
 
 
 class Mlp(nn.Module):

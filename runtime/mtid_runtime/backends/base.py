@@ -10,11 +10,12 @@ from typing import ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from mtid_runtime.arrays import Array, Floats, Ints
 from mtid_runtime.backends.program import build_program
-from mtid_runtime.bundle.manifest import SIDE_GRAPHS, GraphName, Manifest, Precision
+from mtid_runtime.bundle.manifest import SIDE_GRAPHS, GraphName, Manifest
+from mtid_runtime.core.arrays import Array, Floats, Ints
+from mtid_runtime.core.forks import watch_forks
+from mtid_runtime.core.precisions import Precision
 from mtid_runtime.errors import InputError, PlanningError
-from mtid_runtime.forks import watch_forks
 
 _Self = TypeVar("_Self", bound="Backend")
 

@@ -11,9 +11,9 @@ from mtid_runtime.backends.tensorrt.backend import why_unavailable
 from mtid_runtime.backends.tensorrt.cuda import has_gpu
 from mtid_runtime.backends.tensorrt.verdicts import open_proven
 from mtid_runtime.bundle import ENGINES, Bundle
-from mtid_runtime.cli.terminal import log
+from mtid_runtime.core.precisions import PRECISIONS
+from mtid_runtime.core.progress import log
 from mtid_runtime.errors import BackendError, InputError, MtidWarning
-from mtid_runtime.precisions import PRECISIONS
 
 
 def open_backend(

@@ -8,8 +8,8 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+from mtid_runtime.core.extras import decline_telemetry
 from mtid_runtime.errors import BackendError
-from mtid_runtime.extras import decline_telemetry
 
 _CPUS = Path("/sys/devices/system/cpu")
 _SURVIVES_OFFLINE_CORES = (1, 32)

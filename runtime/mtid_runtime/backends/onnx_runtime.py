@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from mtid_runtime.arrays import Array, Floats
 from mtid_runtime.backends.base import Backend, abandon
 from mtid_runtime.backends.onnx_library import is_at_least, load_onnxruntime
 from mtid_runtime.backends.onnx_sessions import (
@@ -17,10 +16,11 @@ from mtid_runtime.backends.onnx_sessions import (
 )
 from mtid_runtime.backends.program import Call
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.bundle.manifest import GraphName, Manifest, Precision
+from mtid_runtime.bundle.manifest import GraphName, Manifest
+from mtid_runtime.core.arrays import Array, Floats
+from mtid_runtime.core.limits import check_threads
+from mtid_runtime.core.precisions import SMALL_GRAPH_BYTES, Precision
 from mtid_runtime.errors import BackendError
-from mtid_runtime.limits import check_threads
-from mtid_runtime.precisions import SMALL_GRAPH_BYTES
 
 MAX_ROWS = 64
 _MANY_ROWS = 8

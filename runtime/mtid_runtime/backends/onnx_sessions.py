@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from mtid_runtime.backends.onnx_library import load_onnxruntime
-from mtid_runtime.cli.allocator import returning_freed_memory
+from mtid_runtime.core.allocator import returning_freed_memory
+from mtid_runtime.core.limits import check_threads
 from mtid_runtime.errors import BackendError
-from mtid_runtime.limits import check_threads
 
 _PROVIDERS = ["CPUExecutionProvider"]
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtid_runtime.arrays import Array
-from mtid_runtime.bundle.manifest import GraphName, Manifest, Precision, Tensor
-from mtid_runtime.planning.ddim import ddim_steps
-from mtid_runtime.precisions import INTEGER
+from mtid_runtime.backends.ddim import ddim_steps
+from mtid_runtime.bundle.manifest import GraphName, Manifest, Tensor
+from mtid_runtime.core.arrays import Array
+from mtid_runtime.core.precisions import INTEGER, Precision
 
 INPUTS = ("start", "goal", "given_task", "noise", "query")
 OUTPUTS = ("task_logits", "scores")

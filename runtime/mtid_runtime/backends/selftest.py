@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mtid_runtime.arrays import Floats
 from mtid_runtime.backends.base import Backend
 from mtid_runtime.backends.program import computed_in
 from mtid_runtime.bundle import SELFTEST, Bundle
+from mtid_runtime.bundle.encoder import probe_inputs
 from mtid_runtime.bundle.manifest import GraphName
-from mtid_runtime.planning.agreement import plans_agree
-from mtid_runtime.precisions import TABLE
-from mtid_runtime.vision.pixels import probe_inputs
+from mtid_runtime.core.agreement import plans_agree
+from mtid_runtime.core.arrays import Floats
+from mtid_runtime.core.precisions import TABLE
 
 _ANSWERS_OF_GRAPH = {
     "classifier": ("task_logits",),

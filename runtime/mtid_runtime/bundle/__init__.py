@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mtid_runtime.bundle.manifest import FORMAT, FORMAT_VERSION, GraphName, Manifest, Precision
+from mtid_runtime.bundle.manifest import FORMAT, FORMAT_VERSION, GraphName, Manifest
+from mtid_runtime.core.checksums import sha256_of
+from mtid_runtime.core.limits import MAX_MANIFEST_BYTES
+from mtid_runtime.core.precisions import Precision
+from mtid_runtime.core.records import from_plain
 from mtid_runtime.errors import BundleError, InputError
-from mtid_runtime.files.checksums import sha256_of
-from mtid_runtime.files.records import from_plain
-from mtid_runtime.limits import MAX_MANIFEST_BYTES
 
 MANIFEST = "manifest.json"
 SELFTEST = "selftest.npz"

@@ -6,11 +6,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from mtid_runtime.files.records import Record
-from mtid_runtime.planning.vocabulary import check_sizes
-from mtid_runtime.precisions import Precision as Precision
-from mtid_runtime.routing.knowledge import Knowledge
-from mtid_runtime.vision.spec import EncoderSpec
+from mtid_runtime.bundle.encoder import EncoderSpec
+from mtid_runtime.bundle.knowledge import Knowledge
+from mtid_runtime.core.precisions import Precision
+from mtid_runtime.core.records import Record
+from mtid_runtime.core.vocabulary import check_sizes
 
 FORMAT = "mtid-bundle"
 FORMAT_VERSION = 2

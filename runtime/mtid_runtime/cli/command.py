@@ -10,10 +10,11 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from mtid_runtime.cli.terminal import log, notify, say
+from mtid_runtime.cli.terminal import notify, say
+from mtid_runtime.core.extras import decline_telemetry, missing_extra
+from mtid_runtime.core.precisions import PRECISIONS, TABLE
+from mtid_runtime.core.progress import log
 from mtid_runtime.errors import MtidError, MtidWarning
-from mtid_runtime.extras import decline_telemetry, missing_extra
-from mtid_runtime.precisions import PRECISIONS, TABLE
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 BundleArgument = Annotated[Path, typer.Argument(help="A folder written by mtid-export.")]

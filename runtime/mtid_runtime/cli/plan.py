@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from mtid_runtime.arrays import Floats
 from mtid_runtime.cli.command import (
     BackendOption,
     BundleArgument,
@@ -15,12 +14,13 @@ from mtid_runtime.cli.command import (
     run,
 )
 from mtid_runtime.cli.terminal import notify, print_json, print_table, say
+from mtid_runtime.core.arrays import Floats
+from mtid_runtime.core.limits import check_samples, check_seed
+from mtid_runtime.core.observations import read_observation
+from mtid_runtime.core.plan import Plan
 from mtid_runtime.errors import InputError
-from mtid_runtime.limits import check_samples, check_seed
-from mtid_runtime.planning.observations import read_observation
-from mtid_runtime.planning.plan import Plan
-from mtid_runtime.planning.planner import Planner
-from mtid_runtime.planning.report import as_json as report
+from mtid_runtime.planner import Planner
+from mtid_runtime.report import as_json as report
 from mtid_runtime.routing.route import Route
 from mtid_runtime.vision.media import media_kind
 

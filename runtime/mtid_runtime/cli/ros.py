@@ -7,7 +7,7 @@ from typer.core import TyperCommand
 
 from mtid_runtime.cli.command import BackendOption, BundleArgument, PrecisionOption, new_app, run
 from mtid_runtime.errors import InputError, MissingExtraError
-from mtid_runtime.planning.planner import Planner
+from mtid_runtime.planner import Planner
 
 app = new_app()
 

@@ -8,7 +8,7 @@ import typer
 
 from mtid_runtime.cli.command import BackendOption, BundleArgument, PrecisionOption, new_app, run
 from mtid_runtime.cli.terminal import notify
-from mtid_runtime.planning.planner import Planner
+from mtid_runtime.planner import Planner
 from mtid_runtime.robot.session import MAX_AGE, Session
 
 app = new_app()

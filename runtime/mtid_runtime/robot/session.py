@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 
-from mtid_runtime.arrays import Floats
+from mtid_runtime.core.arrays import Floats
+from mtid_runtime.core.observations import as_observation
+from mtid_runtime.core.vocabulary import task_id
 from mtid_runtime.errors import CameraError, InputError
-from mtid_runtime.planning.observations import as_observation
-from mtid_runtime.planning.planner import Planner
-from mtid_runtime.planning.vocabulary import task_id
+from mtid_runtime.planner import Planner
 from mtid_runtime.routing.route import Route
 from mtid_runtime.routing.router import MAX_NAMES
 from mtid_runtime.vision.rolling import MAX_GAP, RollingBuffer

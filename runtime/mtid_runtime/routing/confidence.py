@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtid_runtime.arrays import Floats
+from mtid_runtime.core.arrays import Floats
 from mtid_runtime.routing.scoring import Query, Scoring, sigmoid
 from mtid_runtime.routing.search import Result, search
 

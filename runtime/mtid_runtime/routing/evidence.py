@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtid_runtime.arrays import Floats
+from mtid_runtime.core.arrays import Floats
 from mtid_runtime.routing.order import Order
 
 # Each head scores every step and the end. Regressions read an observation as a start and as a

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtid_runtime.arrays import Array, Floats, Ints
+from mtid_runtime.core.arrays import Array, Floats, Ints
 
 END = 0
 MEMORY = 8  # the most steps in a context

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mtid_runtime.arrays import Floats
+from mtid_runtime.bundle.knowledge import Knowledge
+from mtid_runtime.core.arrays import Floats
+from mtid_runtime.core.limits import check_range
+from mtid_runtime.core.plan import Alternative, Plan
+from mtid_runtime.core.vocabulary import StepNames, task_id
 from mtid_runtime.errors import InputError, NoRouteError, PlanningError
-from mtid_runtime.limits import check_range
-from mtid_runtime.planning.plan import Alternative, Plan
-from mtid_runtime.planning.vocabulary import StepNames, task_id
 from mtid_runtime.routing.confidence import Candidate, candidates, confidences
 from mtid_runtime.routing.evidence import Evidence
-from mtid_runtime.routing.knowledge import Knowledge
 from mtid_runtime.routing.order import Order
 from mtid_runtime.routing.route import Route, RouteAlternative
 from mtid_runtime.routing.scoring import Query, Scoring

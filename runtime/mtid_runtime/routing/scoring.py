@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mtid_runtime.arrays import Floats, Ints
+from mtid_runtime.bundle.knowledge import APPROACH, DEPTHS, HISTORIES, NEXT_STEP_FEATURES
+from mtid_runtime.core.arrays import Floats, Ints
 from mtid_runtime.routing.evidence import HEADS, Evidence
-from mtid_runtime.routing.knowledge import APPROACH, DEPTHS, HISTORIES, NEXT_STEP_FEATURES
 from mtid_runtime.routing.order import END, FEATURES, Order, Progress
 from mtid_runtime.routing.search import Question, step_gains
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtid_runtime.arrays import Floats, Ints
+from mtid_runtime.core.arrays import Floats, Ints
 from mtid_runtime.routing.order import END, Order, Progress
 
 MAX_LENGTH = 64

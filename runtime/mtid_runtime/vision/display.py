@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from mtid_runtime.arrays import Floats, Pixels
-from mtid_runtime.extras import require
+from mtid_runtime.core.arrays import Floats, Pixels
+from mtid_runtime.core.extras import require
 
 # Transfer characteristics and colour primaries go by their numbers in ITU-T H.273.
 _UNSPECIFIED, _PQ, _HLG = 2, 16, 18

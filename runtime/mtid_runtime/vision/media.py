@@ -3,10 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
+from mtid_runtime.core.atomic import starts_with
 from mtid_runtime.errors import InputError
-from mtid_runtime.files.atomic import starts_with
-from mtid_runtime.vision.pictures import read_picture as read_picture
-from mtid_runtime.vision.videos import VideoSamples as VideoSamples
 
 USUAL_VIDEO_SUFFIXES = frozenset(
     {".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts"}

@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mtid_runtime.arrays import Floats
+from mtid_runtime.bundle.encoder import encoder_inputs
 from mtid_runtime.bundle.manifest import Manifest
+from mtid_runtime.core.arrays import Floats
+from mtid_runtime.core.observations import OBSERVATION_SECONDS
 from mtid_runtime.errors import InputError, MtidWarning
-from mtid_runtime.planning.observations import OBSERVATION_SECONDS
 from mtid_runtime.vision.pictures import read_picture
-from mtid_runtime.vision.pixels import encoder_inputs, fit_frame
+from mtid_runtime.vision.pixels import fit_frame
 from mtid_runtime.vision.rolling import MAX_GAP, RollingBuffer, unit_hint
 from mtid_runtime.vision.sampling import Encode, checked, encode_rows
 from mtid_runtime.vision.videos import VideoSamples

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mtid_runtime.arrays import Pixels
+from mtid_runtime.core.arrays import Pixels
+from mtid_runtime.core.extras import require
 from mtid_runtime.errors import InputError, MtidError, MtidWarning
-from mtid_runtime.extras import require
 from mtid_runtime.vision.pixels import as_rgb
 
 MAX_PICTURE_PIXELS = 160_000_000

@@ -1,14 +1,12 @@
 """Prepare frames for an encoder. Feature extraction and the robot both go through here."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mtid_runtime.arrays import Floats, Pixels
+from mtid_runtime.bundle.encoder import Preprocessing
+from mtid_runtime.core.arrays import Pixels
+from mtid_runtime.core.extras import require
 from mtid_runtime.errors import InputError
-from mtid_runtime.extras import require
-from mtid_runtime.vision.spec import Preprocessing
 
 _MAX_ASPECT = 50
 
@@ -41,26 +39,6 @@ def fit_frame(frame: Pixels, spec: Preprocessing) -> Pixels:
         pil.Resampling[spec.resample.upper()],
     )
     return _centre(np.asarray(resized), spec.side)
-
-
-def encoder_inputs(frames: Sequence[Pixels], spec: Preprocessing) -> Floats:
-    """Fitted frames, clip after clip, as a batch of normalised images or clips."""
-    pixels = np.stack(frames)[..., :: -1 if spec.channels == "bgr" else 1].astype(np.float32)
-    pixels *= np.array([spec.scale / std for std in spec.std], np.float32)
-    pixels -= np.divide(spec.mean, spec.std, dtype=np.float32)
-    axes = "THWC" if spec.clip_frames else "HWC"
-    if spec.clip_frames:
-        pixels = pixels.reshape(-1, spec.clip_frames, *pixels.shape[1:])
-    return np.ascontiguousarray(pixels.transpose(0, *(1 + axes.index(a) for a in spec.layout)))
-
-
-def probe_inputs(spec: Preprocessing) -> Floats:
-    """Two fixed inputs of coloured waves, on which an encoder's copies are compared."""
-    stream = np.random.RandomState(0)
-    y, x = np.mgrid[: spec.side, : spec.side][..., None] / spec.side
-    waves = stream.uniform(-20, 20, (2 * (spec.clip_frames or 1), 3, 3))
-    frames = [(127.5 + 127 * np.sin(a * x + b * y + c)).astype(np.uint8) for a, b, c in waves]
-    return encoder_inputs(frames, spec)
 
 
 def _centre(frame: Pixels, side: int) -> Pixels:

@@ -14,13 +14,13 @@ from numbers import Real
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mtid_runtime.arrays import Floats, Pixels
+from mtid_runtime.bundle.encoder import Preprocessing, encoder_inputs
+from mtid_runtime.core.arrays import Floats, Pixels
+from mtid_runtime.core.forks import watch_forks
+from mtid_runtime.core.observations import OBSERVATION_SECONDS
 from mtid_runtime.errors import CameraError, InputError, MtidWarning, PlanningError
-from mtid_runtime.forks import watch_forks
-from mtid_runtime.planning.observations import OBSERVATION_SECONDS
-from mtid_runtime.vision.pixels import as_rgb, encoder_inputs, fit_frame
+from mtid_runtime.vision.pixels import as_rgb, fit_frame
 from mtid_runtime.vision.sampling import Encode, checked, encode_rows, samples_before
-from mtid_runtime.vision.spec import Preprocessing
 
 MAX_GAP = 2.0  # seconds between frames; timestamps in milliseconds exceed it below 500 Hz
 

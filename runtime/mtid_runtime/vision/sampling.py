@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mtid_runtime.arrays import Floats, Pixels
+from mtid_runtime.bundle.encoder import Preprocessing, encoder_inputs
+from mtid_runtime.core.arrays import Floats, Pixels
 from mtid_runtime.errors import EncoderError
-from mtid_runtime.vision.pixels import encoder_inputs
-from mtid_runtime.vision.spec import Preprocessing
 
 Encode = Callable[[Floats], Floats]
 

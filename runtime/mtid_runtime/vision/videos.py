@@ -9,13 +9,13 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from mtid_runtime.arrays import Pixels
+from mtid_runtime.bundle.encoder import Preprocessing
+from mtid_runtime.core.arrays import Pixels
+from mtid_runtime.core.extras import require
 from mtid_runtime.errors import InputError, MtidWarning
-from mtid_runtime.extras import require
 from mtid_runtime.vision.display import displayed
 from mtid_runtime.vision.pixels import as_rgb, fit_frame
 from mtid_runtime.vision.sampling import samples_before
-from mtid_runtime.vision.spec import Preprocessing
 from mtid_runtime.vision.timeline import Timeline, check_length
 
 # Raise this when a video may give other samples than before: `mtid features` then reads it again.

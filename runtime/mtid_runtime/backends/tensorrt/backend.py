@@ -5,7 +5,6 @@ import weakref
 
 import numpy as np
 
-from mtid_runtime.arrays import Array, Floats
 from mtid_runtime.backends.base import Backend, abandon
 from mtid_runtime.backends.tensorrt.cuda import FORKED, load_driver, open_gpu
 from mtid_runtime.backends.tensorrt.engine_store import ANY_RTX_GPU, EngineStore, Platform
@@ -13,8 +12,10 @@ from mtid_runtime.backends.tensorrt.lane import Lane, SideLane
 from mtid_runtime.backends.tensorrt.library import TensorRT, load_tensorrt
 from mtid_runtime.backends.tensorrt.plan_lane import PlanLane
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.bundle.manifest import GraphName, Precision
-from mtid_runtime.cli.terminal import log
+from mtid_runtime.bundle.manifest import GraphName
+from mtid_runtime.core.arrays import Array, Floats
+from mtid_runtime.core.precisions import Precision
+from mtid_runtime.core.progress import log
 from mtid_runtime.errors import BackendError, PlanningError
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mtid_runtime.arrays import Array
+from mtid_runtime.core.arrays import Array
 from mtid_runtime.errors import BackendError
 
 ALIGNMENT = 256

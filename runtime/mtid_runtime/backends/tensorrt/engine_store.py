@@ -17,12 +17,12 @@ from pydantic import Field, PositiveInt
 
 from mtid_runtime.backends.program import computed_in
 from mtid_runtime.bundle import ENGINES, Bundle
-from mtid_runtime.bundle.manifest import GraphName, Precision
-from mtid_runtime.cli.terminal import command_line
+from mtid_runtime.bundle.manifest import GraphName
+from mtid_runtime.core.atomic import write_bytes
+from mtid_runtime.core.precisions import DEFAULTS, Precision
+from mtid_runtime.core.records import Record, from_plain
+from mtid_runtime.core.text import command_line
 from mtid_runtime.errors import EngineError
-from mtid_runtime.files.atomic import write_bytes
-from mtid_runtime.files.records import Record, from_plain
-from mtid_runtime.precisions import DEFAULTS
 
 ANY_RTX_GPU = "any RTX GPU"
 _PLAINEST_LEVEL = 0  # no generated kernels, and the first tactic that works

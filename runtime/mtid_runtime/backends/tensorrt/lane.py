@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from mtid_runtime.arrays import Floats
 from mtid_runtime.backends.program import Call
 from mtid_runtime.backends.tensorrt.cuda import Block, Gpu, Layout, Stream
 from mtid_runtime.backends.tensorrt.engine_store import EngineRecord, EngineStore, Platform
 from mtid_runtime.backends.tensorrt.library import TensorRT
 from mtid_runtime.bundle.manifest import GraphName
+from mtid_runtime.core.arrays import Floats
 from mtid_runtime.errors import BackendError, EngineError
 
 

@@ -5,7 +5,7 @@ from collections import deque
 from functools import cache
 from typing import Any, TypeVar
 
-from mtid_runtime.cli.terminal import log
+from mtid_runtime.core.progress import log
 from mtid_runtime.errors import BackendError
 
 T = TypeVar("T")

@@ -4,13 +4,13 @@ from functools import partial
 
 import numpy as np
 
-from mtid_runtime.arrays import Floats
 from mtid_runtime.backends.program import INPUTS, OUTPUTS, Call, Program
 from mtid_runtime.backends.tensorrt.cuda import Gpu
 from mtid_runtime.backends.tensorrt.cuda_graph import CudaGraph
 from mtid_runtime.backends.tensorrt.engine_store import EngineStore, Platform
 from mtid_runtime.backends.tensorrt.lane import Lane
 from mtid_runtime.backends.tensorrt.library import TensorRT
+from mtid_runtime.core.arrays import Floats
 from mtid_runtime.errors import BackendError
 
 

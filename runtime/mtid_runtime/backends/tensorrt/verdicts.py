@@ -6,8 +6,9 @@ from mtid_runtime.backends.tensorrt.cuda import open_gpu
 from mtid_runtime.backends.tensorrt.engine_store import EngineRecord, EngineStore, Verdict
 from mtid_runtime.backends.tensorrt.library import load_tensorrt
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.bundle.manifest import GraphName, Manifest, Precision
-from mtid_runtime.cli.terminal import log
+from mtid_runtime.bundle.manifest import GraphName, Manifest
+from mtid_runtime.core.precisions import Precision
+from mtid_runtime.core.progress import log
 from mtid_runtime.errors import EngineError
 
 

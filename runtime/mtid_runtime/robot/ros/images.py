@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from mtid_runtime.arrays import Pixels
+from mtid_runtime.core.arrays import Pixels
+from mtid_runtime.core.extras import require
 from mtid_runtime.errors import InputError
-from mtid_runtime.extras import require
 
 _ALIASES = {"8UC1": "mono8", "yuv422": "uyvy", "yuv422_yuy2": "yuyv"}
 _PLAIN = re.compile(r"(rgba?|bgra?|mono|bayer_(?:rggb|bggr|gbrg|grbg))(8|16)")

@@ -14,11 +14,11 @@ from sensor_msgs.msg import CompressedImage, Image
 from std_msgs.msg import String
 from std_srvs.srv import Trigger
 
-from mtid_runtime.arrays import Pixels
-from mtid_runtime.cli.terminal import printable
+from mtid_runtime.core.arrays import Pixels
+from mtid_runtime.core.text import printable
 from mtid_runtime.errors import CameraError, InputError, MtidError
-from mtid_runtime.planning.planner import Planner
-from mtid_runtime.planning.report import as_json
+from mtid_runtime.planner import Planner
+from mtid_runtime.report import as_json
 from mtid_runtime.robot.ros.images import image_pixels
 from mtid_runtime.robot.session import MAX_AGE, MAX_FRAME_PIXELS, Session
 from mtid_runtime.routing.route import Route

@@ -13,11 +13,11 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
-from mtid_runtime.arrays import Floats
-from mtid_runtime.cli.terminal import log
+from mtid_runtime.core.arrays import Floats
+from mtid_runtime.core.observations import as_observation
+from mtid_runtime.core.progress import log
 from mtid_runtime.errors import BundleError, CameraError, InputError, MtidError, PlanningError
-from mtid_runtime.planning.observations import as_observation
-from mtid_runtime.planning.report import as_json
+from mtid_runtime.report import as_json
 from mtid_runtime.robot.service.gate import FRAMES_PATH, Gate, reply
 from mtid_runtime.robot.service.schemas import (
     MAX_PICTURE_PIXELS,

@@ -8,8 +8,8 @@ from pydantic import Field, StrictFloat, StrictInt, WrapValidator
 from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 
+from mtid_runtime.core.records import Record, field_schemas, from_plain
 from mtid_runtime.errors import InputError
-from mtid_runtime.files.records import Record, field_schemas, from_plain
 from mtid_runtime.routing.router import MAX_NAMES
 
 MAX_SAMPLES = 1_000

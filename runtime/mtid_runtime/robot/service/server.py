@@ -7,8 +7,8 @@ from pathlib import Path
 
 import uvicorn
 
+from mtid_runtime.core.limits import check_range
 from mtid_runtime.errors import InputError
-from mtid_runtime.limits import check_range
 from mtid_runtime.robot.service.gate import is_loopback
 from mtid_runtime.robot.service.routes import create_app
 from mtid_runtime.robot.session import Session

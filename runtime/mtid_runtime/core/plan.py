@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtid_runtime.arrays import Floats, Ints
+from mtid_runtime.core.arrays import Floats, Ints
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
-from mtid_runtime.files.records import Record
+from mtid_runtime.core.records import Record
 from mtid_runtime.routing import order
 from mtid_runtime.routing.evidence import HEADS, STEP_FEATURES, TASK_FEATURES, evidence_width
 

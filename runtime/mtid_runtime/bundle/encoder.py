@@ -3,13 +3,16 @@
 The same record is stored in `dataset.json`, the checkpoint and the bundle's manifest.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+import numpy as np
 from pydantic import Field
 
-from mtid_runtime.files.records import Record
-from mtid_runtime.planning.observations import OBSERVATION_SECONDS
+from mtid_runtime.core.arrays import Floats, Pixels
+from mtid_runtime.core.observations import OBSERVATION_SECONDS
+from mtid_runtime.core.records import Record
 
 
 @dataclass(frozen=True)
@@ -84,3 +87,23 @@ class EncoderSpec(Record):
 
     def same_features(self, other: "EncoderSpec") -> bool:
         return (self.sha256, self.preprocessing) == (other.sha256, other.preprocessing)
+
+
+def encoder_inputs(frames: Sequence[Pixels], spec: Preprocessing) -> Floats:
+    """Fitted frames, clip after clip, as a batch of normalised images or clips."""
+    pixels = np.stack(frames)[..., :: -1 if spec.channels == "bgr" else 1].astype(np.float32)
+    pixels *= np.array([spec.scale / std for std in spec.std], np.float32)
+    pixels -= np.divide(spec.mean, spec.std, dtype=np.float32)
+    axes = "THWC" if spec.clip_frames else "HWC"
+    if spec.clip_frames:
+        pixels = pixels.reshape(-1, spec.clip_frames, *pixels.shape[1:])
+    return np.ascontiguousarray(pixels.transpose(0, *(1 + axes.index(a) for a in spec.layout)))
+
+
+def probe_inputs(spec: Preprocessing) -> Floats:
+    """Two fixed inputs of coloured waves, on which an encoder's copies are compared."""
+    stream = np.random.RandomState(0)
+    y, x = np.mgrid[: spec.side, : spec.side][..., None] / spec.side
+    waves = stream.uniform(-20, 20, (2 * (spec.clip_frames or 1), 3, 3))
+    frames = [(127.5 + 127 * np.sin(a * x + b * y + c)).astype(np.uint8) for a, b, c in waves]
+    return encoder_inputs(frames, spec)

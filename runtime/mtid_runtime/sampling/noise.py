@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from mtid_runtime.arrays import Floats
-from mtid_runtime.limits import check_samples, check_seed
+from mtid_runtime.core.arrays import Floats
+from mtid_runtime.core.limits import check_samples, check_seed
 
 
 def seeded_noise(seed: int, samples: int, horizon: int, steps: int) -> Floats:

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from mtid_runtime.arrays import Floats
-from mtid_runtime.planning.plan import best_steps
+from mtid_runtime.core.arrays import Floats
+from mtid_runtime.core.plan import best_steps
 
 FP32_TOLERANCE = 1e-3
 TIE_MARGIN = 0.02

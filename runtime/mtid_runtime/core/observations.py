@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mtid_runtime.arrays import Array, Floats, map_npy
+from mtid_runtime.core.arrays import Array, Floats, map_npy
 from mtid_runtime.errors import InputError, MtidWarning
 
 OBSERVATION_SECONDS = 3

@@ -5,9 +5,9 @@ import reprlib
 import unicodedata
 from collections.abc import Sequence
 
+from mtid_runtime.core.limits import check_horizon
+from mtid_runtime.core.observations import OBSERVATION_SECONDS
 from mtid_runtime.errors import InputError
-from mtid_runtime.limits import check_horizon
-from mtid_runtime.planning.observations import OBSERVATION_SECONDS
 
 
 def check_sizes(

@@ -8,23 +8,23 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mtid_runtime.arrays import Floats, Ints
 from mtid_runtime.backends.base import Backend
 from mtid_runtime.backends.choice import open_backend
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.errors import BundleError, InputError, PlanningError
-from mtid_runtime.limits import check_samples, check_seed
-from mtid_runtime.planning.noise import seeded_noise
-from mtid_runtime.planning.observations import (
+from mtid_runtime.core.arrays import Floats, Ints
+from mtid_runtime.core.limits import check_samples, check_seed
+from mtid_runtime.core.observations import (
     as_noise,
     as_observation,
     as_queries,
     warn_if_off_scale,
 )
-from mtid_runtime.planning.plan import Alternative, Plan, best_steps, rank_plans
-from mtid_runtime.planning.vocabulary import task_id
+from mtid_runtime.core.plan import Alternative, Plan, best_steps, rank_plans
+from mtid_runtime.core.vocabulary import task_id
+from mtid_runtime.errors import BundleError, InputError, PlanningError
 from mtid_runtime.routing.route import Route
 from mtid_runtime.routing.router import Router
+from mtid_runtime.sampling.noise import seeded_noise
 from mtid_runtime.vision.observer import Observer
 
 _ROWS_PER_CALL = 256

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from mtid_runtime.planning.plan import Plan
-from mtid_runtime.planning.planner import Planner
+from mtid_runtime.core.plan import Plan
+from mtid_runtime.planner import Planner
 from mtid_runtime.routing.route import Route
 
 

@@ -1,0 +1,1 @@
+"""What every layer shares: array types, limits, names, safe files and progress."""

@@ -1,1 +1,0 @@
-"""Reading and writing files safely: validated records, checksums and atomic publishing."""

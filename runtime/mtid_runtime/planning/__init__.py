@@ -1,1 +1,0 @@
-"""From observations to plans. `planner` is the entry; `mtid` shares the plain definitions here."""
