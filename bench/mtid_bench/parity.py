@@ -12,8 +12,15 @@ from mtid.checkpoint import Checkpoint, load_checkpoint
 from mtid.data.windows import Windows
 from mtid.evaluation.matching import check_unseen, load_for_model
 from mtid.evaluation.metrics import score
-from mtid_export.queries import Queries, queries_like_unseen
-from mtid_export.verification import checking_backend, compare, describe, reference_answers
+from mtid.models.base import DDIM_STEPS
+from mtid_export.queries import Queries, queries_for_search, queries_like_unseen
+from mtid_export.verification import (
+    checking_backend,
+    compare,
+    describe,
+    least_explained,
+    reference_answers,
+)
 from mtid_runtime.backends.base import Backend
 from mtid_runtime.backends.choice import open_backend
 from mtid_runtime.backends.tensorrt.backend import why_unavailable
@@ -64,19 +71,26 @@ def check_parity(
 ) -> Parity:
     """Plan the test split of `data`, else export's own queries, both ways with shared noise."""
     loaded, manifest = matching_checkpoint(bundle, checkpoint), bundle.manifest
-    model, test = loaded.model, None
+    model, fast, test = loaded.model, manifest.fast, None
     if data is None:
-        queries, _ = queries_like_unseen(loaded)
+        queries = queries_for_search(loaded).judge if fast else queries_like_unseen(loaded)[0]
     else:
         dataset = load_for_model(data, model.problem, model.config.data, ["test"])
         test = dataset.require("test")
         check_unseen(model, dataset, checkpoint, allow_trained_videos)
         queries = Queries.with_noise(test.start, test.goal, model)
     with _open(bundle, backend, precision) as opened:
-        reference = reference_answers(model, queries, manifest.ddim_steps)
+        reference = reference_answers(model, queries, DDIM_STEPS if fast else manifest.ddim_steps)
         at_export = manifest.verification[opened.precision]
-        result = compare(opened, queries, reference, at_export.min_agreement)
-        result = dataclasses.replace(result, kept_in_fp32=at_export.kept_in_fp32)
+        least = at_export.min_agreement
+        if fast:  # it spends its budget, so other queries may fall a little short by chance
+            reference = dataclasses.replace(reference, by_plans=True)
+            least = least_explained(fast.min_agreement, len(queries.start))
+        result = dataclasses.replace(
+            compare(opened, queries, reference, least),
+            kept_in_fp32=at_export.kept_in_fp32,
+            kept_in_int8=at_export.kept_in_int8,
+        )
         finite = result.max_abs_error is not None
         scores = _score(Planner(opened), test, seed) if test is not None and finite else None
     return Parity(opened.name, opened.precision, result, scores)

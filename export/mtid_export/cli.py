@@ -14,7 +14,7 @@ from mtid_runtime.backends.tensorrt.engine_store import EngineStore
 from mtid_runtime.backends.tensorrt.library import load_tensorrt
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.cli.command import JsonFlag, new_app, run
-from mtid_runtime.cli.terminal import notify, print_json, say
+from mtid_runtime.cli.terminal import notify, print_json, print_table, say
 from mtid_runtime.core.precisions import PRECISIONS, TABLE, Precision
 from mtid_runtime.core.text import command_line
 from mtid_runtime.errors import BackendError, EngineError, InputError
@@ -26,30 +26,38 @@ app = new_app()
 def export(
     ckpt: Annotated[Path, typer.Option(help="A checkpoint from mtid train or mtid import.")],
     out: Annotated[Path | None, typer.Option(help="Default: the checkpoint's name.")] = None,
+    fast: Annotated[
+        bool, typer.Option("--fast", help="Search for the quickest bundle that keeps the plans.")
+    ] = False,
     precision: Annotated[
         list[str] | None, typer.Option(help=f"{', '.join(TABLE)}; repeatable. Default: fp32, fp16.")
     ] = None,
     data: Annotated[
         Path | None, typer.Option(help="Verify on its validation split, else its training split.")
     ] = None,
-    ddim_steps: Annotated[str, typer.Option(metavar="N|auto", help="Denoising steps.")] = "10",
+    ddim_steps: Annotated[
+        str | None, typer.Option(metavar="N|auto", help="Denoising steps. Default: 10.")
+    ] = None,
     min_agreement: Annotated[
         float | None,
-        typer.Option(help="Percent of plans to keep. Default: 99; 97 for integers."),
+        typer.Option(
+            help="Percent of plans to keep. Default: 99; 97 for integers; 98 with --fast."
+        ),
     ] = None,
     encoder: Annotated[str | None, typer.Option(help="The encoder's folder, if it moved.")] = None,
     engines: Annotated[bool, typer.Option(help="Build engines if TensorRT is installed.")] = True,
     as_json: JsonFlag = False,
 ) -> None:
     """Turn a checkpoint into a verified bundle of ONNX graphs and TensorRT engines."""
-    from mtid_export.export import DEFAULT_PRECISIONS, export_bundle
+    from mtid_export.export import export_bundle
 
     bundle = export_bundle(
         ckpt,
         out,
-        precisions=cast(list[Precision], precision) or DEFAULT_PRECISIONS,
+        fast=fast,
+        precisions=cast(list[Precision], precision) or None,
         data=data,
-        ddim_steps=_parse_steps(ddim_steps),
+        ddim_steps=None if ddim_steps is None else _parse_steps(ddim_steps),
         min_agreement=min_agreement,
         encoder=encoder,
     )
@@ -64,6 +72,7 @@ def export(
                 "ddim_steps": bundle.manifest.ddim_steps,
                 "verification": manifest["verification"],
                 "step_search": manifest["step_search"],
+                "fast": manifest["fast"],
                 "judged_on": manifest["judged_on"],
                 "build": report and dataclasses.asdict(report),
             }
@@ -86,13 +95,17 @@ def _parse_steps(text: str) -> int | Literal["auto"]:
 
 
 def _print_bundle(bundle: Bundle) -> None:
+    from mtid_export.fast.summary import summary_rows
     from mtid_export.queries import describe_queries
     from mtid_export.verification import describe
 
     manifest = bundle.manifest
     say(f"Wrote {bundle.root} ({', '.join(manifest.graphs)}), verified against PyTorch:")
-    for precision, result in manifest.verification.items():
-        say(f"  {describe(precision, result)}")
+    if manifest.fast:
+        print_table(("", "Fast", "Exact"), summary_rows(manifest))
+    else:
+        for precision, result in manifest.verification.items():
+            say(f"  {describe(precision, result)}")
     if search := manifest.step_search:
         say(
             f"DDIM steps: {manifest.ddim_steps}, which keeps {search.agreement[-1]:.1f}% of the "

@@ -58,6 +58,11 @@ class Graph:
         weights = {name: array for name, array in self.weights.items() if name in needed}
         return Graph(self.inputs, self.outputs, nodes[::-1], weights)
 
+    def contiguous(self) -> "Graph":
+        """With no weight a transposed view, which `evaluator` would copy every time."""
+        weights = {name: np.asarray(array, order="C") for name, array in self.weights.items()}
+        return Graph(self.inputs, self.outputs, self.nodes, weights)
+
     def evaluate(self, names: Collection[str], feeds: Sequence[Values]) -> list[Values]:
         """Any of the graph's values, for each set of inputs."""
         return list(map(self.evaluator(names, feeds[0]), feeds))
@@ -70,8 +75,8 @@ class Graph:
         if not computed:
             return dict
         model.graph.output.extend(map(helper.make_empty_tensor_value_info, computed))
-        session = open_session(model.SerializeToString(), threads=1)
-        weights = {name: np.asarray(array, order="C") for name, array in part.weights.items()}
+        session = open_session(model.SerializeToString(), optimise=False)
+        weights = part.contiguous().weights
 
         def run(feed: Values) -> Values:
             with reported("run the traced graph"):
@@ -161,7 +166,8 @@ class Rewriter:
     def op(self, origin: onnx.NodeProto, kind: str, *inputs: str, **attributes: Any) -> str:
         """Add a node on behalf of `origin`, in its scope, and return the new node's output."""
         name = f"{origin.name}.{kind}_{len(self.nodes)}"
-        name += "_" * (name in self._taken)
+        while name in self._taken:
+            name += "_"
         self.add(helper.make_node(kind, inputs, [name], name, **attributes))
         return name
 
@@ -183,9 +189,20 @@ class Rewriter:
         inputs, outputs = inputs or self.graph.inputs, outputs or self.graph.outputs
         return Graph(inputs, outputs, self.nodes, self.weights).pruned(t.name for t in outputs)
 
+    def finish_in_place_of(self, node: onnx.NodeProto) -> Graph:
+        """The graph as it was, but with the nodes written so far where `node` stood."""
+        place = next(index for index, other in enumerate(self.graph.nodes) if other is node)
+        self.nodes = [*self.graph.nodes[:place], *self.nodes, *self.graph.nodes[place + 1 :]]
+        return self.finish()
+
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def layer_of(node: onnx.NodeProto) -> str:
+    """The PyTorch module that a node came from, as `trace` wrote it into the node's name."""
+    return node.name.rpartition("/")[2].partition(":")[0]
 
 
 def onnx_type(dtype: str) -> int:

@@ -17,11 +17,13 @@ from mtid.evaluation.matching import load_for_model
 from mtid.models.base import PlannerModel
 from mtid_runtime.bundle.manifest import QueryCounts
 from mtid_runtime.core.arrays import Floats
+from mtid_runtime.errors import InputError
 from mtid_runtime.sampling.noise import seeded_noise
 
 MIN_PLANS = 256
 _QUERIES, _QUERIES_IF_LARGE, _LARGE_WEIGHTS = 512, 256, 50_000_000
 _ENOUGH_VALIDATION = 128  # for a standard error under three points at 90%
+_FAST_QUERIES = 1024  # for a standard error under half a point at 98%
 _OTHER_VIDEO = 1 / 8  # of the list of training queries
 
 
@@ -32,10 +34,27 @@ class Queries:
     noise: Floats  # (queries, draws, T, A)
 
     @classmethod
-    def with_noise(cls, start: Floats, goal: Floats, model: PlannerModel) -> "Queries":
+    def with_noise(
+        cls, start: Floats, goal: Floats, model: PlannerModel, first_seed: int = 0
+    ) -> "Queries":
         """Give every query its own noise, in enough draws for `MIN_PLANS` plans."""
         shape = (math.ceil(MIN_PLANS / len(start)), model.problem.horizon, len(model.problem.steps))
-        return cls(start, goal, np.stack([seeded_noise(i, *shape) for i in range(len(start))]))
+        seeds = range(first_seed, first_seed + len(start))
+        return cls(start, goal, np.stack([seeded_noise(seed, *shape) for seed in seeds]))
+
+    def first(self, count: int) -> "Queries":
+        return Queries(self.start[:count], self.goal[:count], self.noise[:count])
+
+
+@dataclass(frozen=True)
+class SearchQueries:
+    """The three sets of `--fast`, which share no query."""
+
+    fit: Queries  # give the means and directions that stand in for what is cut
+    search: Queries  # choose among the candidates
+    judge: Queries  # pass or fail the one that was chosen
+    searched_on: QueryCounts
+    judged_on: QueryCounts
 
 
 def queries_like_unseen(
@@ -49,12 +68,7 @@ def queries_like_unseen(
     model = checkpoint.model
     large = sum(weight.numel() for weight in model.parameters()) > _LARGE_WEIGHTS
     count = _QUERIES_IF_LARGE if large else _QUERIES
-    training = checkpoint.queries.numpy()
-    validation = training[:0] if checkpoint.validation is None else checkpoint.validation.numpy()
-    if data is not None:
-        training, unseen = _read(data, model, count)
-        validation = unseen if len(unseen) else validation
-    ends = _spread(validation, count)
+    training, ends = _sources(checkpoint, data, count)
     if len(ends) >= _ENOUGH_VALIDATION:
         counts = QueryCounts(validation=len(ends))
     elif len(training):
@@ -68,7 +82,45 @@ def queries_like_unseen(
     return Queries.with_noise(ends[:, 0], ends[:, 1], model), counts
 
 
-def perturbed(training: Floats, count: int) -> Floats:
+def queries_for_search(checkpoint: Checkpoint, data: str | Path | None = None) -> SearchQueries:
+    """Like `queries_like_unseen`, but enough to resolve a budget of a few percent.
+
+    Perturbed queries lie in the span of their sources. So the fit and the search have different
+    sources, or a cut could keep that span alone, and lose the plans of every real video unnoticed.
+    """
+    model, count = checkpoint.model, _FAST_QUERIES
+    training, validation = _sources(checkpoint, data, 2 * count)
+    if len(training) < 2:
+        raise InputError("--fast needs real queries, and this checkpoint stores none. Add --data.")
+
+    def like_unseen(real: Floats, sources: Floats, seed: int) -> tuple[Queries, QueryCounts]:
+        ends = np.concatenate([real, perturbed(sources, count - len(real), seed)])
+        counts = QueryCounts(validation=len(real), perturbed_training=count - len(real))
+        return Queries.with_noise(ends[:, 0], ends[:, 1], model, seed * count), counts
+
+    search, searched_on = like_unseen(validation[0::2], training[1::2], seed=1)
+    judge, judged_on = like_unseen(validation[1::2], training, seed=2)
+    ends = _in_every_direction(training[0::2], training[1::2], count)
+    fit = Queries.with_noise(ends[:, 0], ends[:, 1], model, 3 * count)
+    return SearchQueries(fit, search, judge, searched_on, judged_on)
+
+
+def _in_every_direction(training: Floats, others: Floats, count: int) -> Floats:
+    """Plain and perturbed queries, which leave the span of `training` as far as `others` do."""
+    mean, stream = training.mean(axis=0), np.random.RandomState(4)
+    span, new = (
+        (part - mean).reshape(len(part), -1).astype(np.float64) for part in (training, others)
+    )
+    within = np.linalg.lstsq(span.T, new.T, rcond=1e-6)[0].T @ span
+    outside = float(np.square(new - within).sum() / max(np.square(new).sum(), 1e-30))
+    plain = _spread(training, count // 4)
+    moved = perturbed(training, count - len(plain), seed=3) - mean
+    noise = training.std(axis=0) * stream.standard_normal(moved.shape)
+    mixed = mean + math.sqrt(max(1 - outside, 0)) * moved + math.sqrt(outside) * noise
+    return stream.permutation(np.concatenate([plain, mixed], dtype=np.float32))
+
+
+def perturbed(training: Floats, count: int, seed: int = 0) -> Floats:
     """`count` queries from (queries, 2, O), each as like its source as another video would be.
 
     The rest is noise with the queries' own covariance, which moves them where other videos lie and
@@ -76,7 +128,7 @@ def perturbed(training: Floats, count: int) -> Floats:
     """
     mean = training.mean(axis=0)
     centred, kept = training - mean, _likeness(training)
-    blend = np.random.RandomState(0).standard_normal((count, len(training))).astype(np.float32)
+    blend = np.random.RandomState(seed).standard_normal((count, len(training))).astype(np.float32)
     noise = np.tensordot(blend, centred, 1) / math.sqrt(len(training))
     own = centred[np.arange(count) % len(training)]
     result: Floats = mean + kept * own + math.sqrt(1 - kept**2) * noise
@@ -103,9 +155,17 @@ def _spread(queries: Floats, count: int) -> Floats:
     return queries.take(rows, axis=0)
 
 
-def _read(data: str | Path, model: PlannerModel, count: int) -> tuple[Floats, Floats]:
-    """Training and validation queries, each (queries, 2, O)."""
+def _sources(checkpoint: Checkpoint, data: str | Path | None, count: int) -> tuple[Floats, Floats]:
+    """At most `count` training and validation queries, each (queries, 2, O)."""
+    training = checkpoint.queries.numpy()
+    validation = training[:0] if checkpoint.validation is None else checkpoint.validation.numpy()
+    if data is not None:
+        training, unseen = _read(data, checkpoint.model, count)
+        validation = unseen if len(unseen) else validation
+    return training, _spread(validation, count)
 
+
+def _read(data: str | Path, model: PlannerModel, count: int) -> tuple[Floats, Floats]:
     def ends(windows: Windows) -> Floats:
         sample = windows.spread(count)
         return np.stack([sample.start, sample.goal], axis=1)

@@ -7,6 +7,7 @@ import numpy as np
 from mtid.models.base import DDIM_STEPS, PlannerModel
 from mtid_export.queries import Queries
 from mtid_export.verification import answers, checking_backend
+from mtid_runtime.backends.base import Backend
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.bundle.manifest import StepSearch
 from mtid_runtime.core.agreement import plans_agree
@@ -15,8 +16,8 @@ from mtid_runtime.core.plan import best_steps, rank_plans
 from mtid_runtime.core.progress import log
 from mtid_runtime.sampling.noise import seeded_noise
 
-_DIVERSITY_QUERIES = 32
-_DIVERSITY_SAMPLES = 16
+_VARIETY_QUERIES = 32
+VARIETY_SAMPLES = 16
 
 
 def search_steps(
@@ -27,32 +28,40 @@ def search_steps(
     The bundle's FP32 graphs make the plans, since they do under a third of PyTorch's arithmetic.
     """
 
-    def scores(asked: Queries, steps: int) -> Floats:
+    def with_steps(steps: int) -> Backend:
         manifest = dataclasses.replace(bundle.manifest, schedule=model.schedule(steps))
-        with checking_backend(Bundle(bundle.root, manifest), "fp32") as backend:
-            return answers(backend, asked).scores
+        return checking_backend(Bundle(bundle.root, manifest), "fp32")
 
-    def distinct_plans(steps: int) -> float:
-        rows = slice(None, None, max(1, len(queries.start) // _DIVERSITY_QUERIES))
-        start, goal = queries.start[rows], queries.goal[rows]
-        noise = seeded_noise(0, _DIVERSITY_SAMPLES, *queries.noise.shape[2:])
-        sampled = scores(Queries(start, goal, np.stack([noise] * len(start))), steps)
-        return float(np.mean([len(rank_plans(plans)) for plans in best_steps(sampled)]))
+    def scores(steps: int) -> Floats:
+        with with_steps(steps) as backend:
+            return answers(backend, queries).scores
 
-    full = scores(queries, DDIM_STEPS)
+    full = scores(DDIM_STEPS)
     agreement: list[float] = []
     for steps in range(1, DDIM_STEPS + 1):
-        found = full if steps == DDIM_STEPS else scores(queries, steps)
+        found = full if steps == DDIM_STEPS else scores(steps)
         agreement.append(100 * float(plans_agree(full, found).mean()))
         log.info("--ddim-steps %d keeps %.1f%% of the ten-step plans.", steps, agreement[-1])
         if agreement[-1] >= min_agreement:
             break
-    distinct = {steps: distinct_plans(steps) for steps in {len(agreement), DDIM_STEPS}}
+    distinct = {}
+    for steps in {len(agreement), DDIM_STEPS}:
+        with with_steps(steps) as backend:
+            distinct[steps] = distinct_plans(backend, queries)
     return StepSearch(
         min_agreement=min_agreement,
         plans=full.shape[0] * full.shape[1],
         agreement=tuple(agreement),
-        samples=_DIVERSITY_SAMPLES,
+        samples=VARIETY_SAMPLES,
         distinct_plans=distinct[len(agreement)],
         distinct_plans_at_ten=distinct[DDIM_STEPS],
     )
+
+
+def distinct_plans(backend: Backend, queries: Queries) -> float:
+    """The mean number of `alternatives` among `VARIETY_SAMPLES` samples."""
+    rows = slice(None, None, max(1, len(queries.start) // _VARIETY_QUERIES))
+    start, goal = queries.start[rows], queries.goal[rows]
+    noise = seeded_noise(0, VARIETY_SAMPLES, *queries.noise.shape[2:])
+    sampled = answers(backend, Queries(start, goal, np.stack([noise] * len(start)))).scores
+    return float(np.mean([len(rank_plans(plans)) for plans in best_steps(sampled)]))

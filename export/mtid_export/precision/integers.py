@@ -4,13 +4,13 @@ ONNX Runtime's dynamic quantiser takes one scale for a whole tensor, which would
 result depend on the rest of its batch.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from onnx import NodeProto
 
 from mtid_export.engines.marks import keeps_fp32
-from mtid_export.graph import Graph, Rewriter, Shape
+from mtid_export.graph import Graph, Rewriter, Shape, Values
 from mtid_runtime.core.arrays import Array
 
 _ONNXRUNTIME = "com.microsoft"
@@ -39,6 +39,18 @@ def to_integers(graph: Graph, shapes: Mapping[str, Shape], energy: Mapping[str, 
                 rows[node.input[0]] = _quantise_rows(out, node)
             _by_columns(out, node, *rows[node.input[0]])
     return out.finish()
+
+
+def input_energy(
+    graph: Graph, products: Sequence[NodeProto], feeds: Sequence[Values]
+) -> dict[str, Array]:
+    """By each product's output, the mean square of each column of its input."""
+    if not products:
+        return {}
+    names = {node.input[0] for node in products}
+    runs = map(graph.evaluator(names, feeds[0]), feeds)
+    squares = [{name: np.square(run[name]).mean(axis=0) for name in names} for run in runs]
+    return {n.output[0]: np.mean([run[n.input[0]] for run in squares], axis=0) for n in products}
 
 
 def _by_blocks(out: Rewriter, node: NodeProto, energy: Array | None) -> None:

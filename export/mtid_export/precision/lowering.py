@@ -7,14 +7,15 @@ from onnx import NodeProto
 
 from mtid_export.engines.marks import KEEP_FP32
 from mtid_export.graph import Graph, Rewriter, Values
-from mtid_export.precision.calibration import input_energy
 from mtid_export.precision.fp16 import to_fp16
 from mtid_export.precision.fusion import fuse
-from mtid_export.precision.integers import to_integers
+from mtid_export.precision.integers import input_energy, to_integers
 from mtid_export.precision.mish import with_vectorised_mish
 from mtid_export.precision.pointwise import with_pointwise_convolutions
 from mtid_export.tracing.products import fold_products
 from mtid_runtime.core.precisions import SMALL_GRAPH_BYTES, Precision
+
+UNSCOPED = "other"  # the scope of whatever a model has given none
 
 
 class Kept(NamedTuple):
@@ -41,7 +42,7 @@ def lower(
     """FP32 and FP16 keep to standard operators. INT4 is calibrated on the inputs `feeds`."""
     out, kept = Rewriter(graph), kept or Kept()
     for node in graph.nodes:
-        out.add(node, name=f"{KEEP_FP32}/{node.name}" if _within(node, kept.fp32) else None)
+        out.add(node, name=f"{KEEP_FP32}/{node.name}" if is_within(node, kept.fp32) else None)
     if precision == "fp16":
         return to_fp16(out.finish())
     graph = fold_products(with_vectorised_mish(out.finish()))
@@ -51,7 +52,7 @@ def lower(
     graph, energy = fuse(graph, shapes, bytes_per_weight=1), {}
     if precision == "int4":
         products = filter(Rewriter(graph).is_product, graph.nodes)
-        energy = input_energy(graph, [n for n in products if not _within(n, kept.int8)], feeds)
+        energy = input_energy(graph, [n for n in products if not is_within(n, kept.int8)], feeds)
     return to_integers(graph, shapes, energy)
 
 
@@ -64,8 +65,17 @@ def fused_twin(lowered: Graph) -> Graph | None:
 
 
 def scopes_in(graphs: Collection[Graph]) -> set[str]:
-    return {scope for graph in graphs for node in graph.nodes for scope in node.name.split("/")}
+    return {scope for graph in graphs for node in graph.nodes for scope in _scopes(node)}
 
 
-def _within(node: NodeProto, scopes: Collection[str]) -> bool:
-    return not set(scopes).isdisjoint(node.name.split("/"))
+def is_within(node: NodeProto, scopes: Collection[str]) -> bool:
+    return not _scopes(node).isdisjoint(scopes)
+
+
+def _scopes(node: NodeProto) -> set[str]:
+    """A node is named `graph/scope/.../layer:Op_n`. A graph's name counts as a scope too."""
+    *scopes, _ = node.name.split("/")
+    return {
+        *scopes,
+        *([UNSCOPED] if scopes in (["denoise"], ["planner"], ["conditioning"]) else []),
+    }

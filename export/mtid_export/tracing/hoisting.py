@@ -1,15 +1,19 @@
 """Take out of a denoising step whatever is the same at every step, or depends on the time alone."""
 
+import itertools
+import operator
 from collections.abc import Mapping
 
 import numpy as np
 from onnx import NodeProto, helper
 
-from mtid_export.graph import Graph, Rewriter
+from mtid_export.graph import Graph, Rewriter, copy_node
 from mtid_export.tracing.constants import probe
 from mtid_export.tracing.trace import STEP_INPUTS
 from mtid_runtime.bundle.manifest import Tensor
 from mtid_runtime.core.arrays import Array
+
+_SPLITS = ("denoise/query.Split", "denoise/time.Split")  # as `_unpack` names them
 
 
 def hoist(
@@ -24,7 +28,7 @@ def hoist(
     alone, together = probe(graph, movable, {t.name: examples[t.name] for t in graph.inputs})
     floats = [x for x in movable if alone[x].dtype == np.float32]
     timed = {x for x in floats if sources[x] == {"time"}}
-    shared = {x for x in floats if _is_by_query(alone[x], together[x])}
+    shared = {x for x in floats if is_by_query(alone[x], together[x])}
 
     # From the output backwards, a step keeps every node whose result cannot be handed to it.
     needed, nodes = {tensor.name for tensor in graph.outputs}, list[NodeProto]()
@@ -59,7 +63,38 @@ def hoist(
     )
 
 
-def _is_by_query(alone: Array, together: Array) -> bool:
+def without_unread(once: Graph, step: Graph) -> tuple[Graph, Graph]:
+    """Take out of `condition` and the table of times whatever the step no longer reads."""
+    read, out = {x for node in step.nodes for x in node.input}, Rewriter(step)
+    inputs, nodes = list(step.inputs), list(step.nodes)
+    for place, split in enumerate(step.nodes):
+        if split.name not in _SPLITS or read.issuperset(split.output):
+            continue
+        kept, sizes = np.array([y in read for y in split.output]), step.weights[split.input[1]]
+        pieces = itertools.compress(split.output, kept)
+        nodes[place] = copy_node(split, [split.input[0], out.integers(sizes[kept])], pieces)
+        table = next(node.input[0] for node in step.nodes if split.input[0] in node.output)
+        if table in step.weights:
+            out.constant(table, step.weights[table].compress(kept.repeat(sizes), axis=1))
+            continue
+        width = int(sizes[kept].sum())
+        inputs = [
+            Tensor(t.name, t.dtype, ("queries", width)) if t.name == table else t for t in inputs
+        ]
+        *before, join, last = once.nodes
+        once = Graph(
+            once.inputs,
+            (Tensor(table, "float32", ("batch", width)),),
+            [*before, copy_node(join, itertools.compress(join.input, kept)), last],
+            once.weights,
+        ).pruned([table])
+    if all(map(operator.is_, nodes, step.nodes)):
+        return once, step
+    out.nodes = nodes
+    return once, out.finish(tuple(inputs))
+
+
+def is_by_query(alone: Array, together: Array) -> bool:
     """Whether a batch's value is each query's own, one after another along the first axis."""
     if alone.shape[1:] != together.shape[1:] or together.size <= alone.size:
         return False

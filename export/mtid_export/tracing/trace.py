@@ -68,8 +68,9 @@ def trace(
     outputs: Sequence[str],
     scopes: Mapping[str, Sequence[nn.Module]],
 ) -> Graph:
-    """A node is named `graph/scope/.../Op_n`, after those of `scopes` that it lies within."""
-    modules = [*root.modules()][::-1]  # children first, so that each goes by its own number
+    """A node is named `graph/scope/.../layer:Op_n`, with those of `scopes` that it lies in."""
+    layers = {module: layer.replace("/", ".") for layer, module in root.named_modules()}
+    modules = [*layers][::-1]  # children first, so that each goes by its own number
     holder = as_module(function, modules)
     # The weights stay out of the exporter's file, which would copy them several times.
     options = {"export_params": False, "do_constant_folding": False, "output_names": [*outputs]}
@@ -88,7 +89,8 @@ def trace(
         around = {modules[int(number)] for number in re.findall(r"/m(\d+)(?=[/_])", node.name)}
         # Arithmetic outside every module steers the plan, and costs next to nothing.
         labels = [s for s in members if around & members[s]] if around else [KEEP_FP32]
-        node.name = "/".join([name, *labels, f"{node.op_type}_{index}"])
+        layer = max((layers[module] for module in around), key=lambda x: (len(x), x), default="")
+        node.name = "/".join([name, *labels, f"{layer}:{node.op_type}_{index}"])
     for value in model.graph.output:  # `fold_constants` finds the sizes that the exporter may not
         value.CopyFrom(onnx.helper.make_tensor_value_info(value.name, onnx.TensorProto.FLOAT, [1]))
     # The exporter drops an input that the model ignores, but the runtime still supplies it.

@@ -24,6 +24,8 @@ def open_backend(
         return _open_best(bundle, precision, threads)
     if name not in PRECISIONS:
         raise InputError(f"There is no back end {name!r}; choose auto, {' or '.join(PRECISIONS)}.")
+    if name == "onnxruntime" and precision is None and bundle.manifest.fast:
+        precision = bundle.manifest.fast.precision
     chosen = bundle.choose_precision(precision, PRECISIONS[name])
     if name == "onnxruntime":
         return OnnxRuntimeBackend(bundle.manifest, cpu_paths(bundle, chosen), chosen, threads)

@@ -13,6 +13,8 @@ from mtid_runtime.core.agreement import plans_agree
 from mtid_runtime.core.arrays import Floats
 from mtid_runtime.core.precisions import TABLE
 
+# A fast bundle stores its own graphs' answers under the usual names, and PyTorch's under this.
+UNTOUCHED_SCORES = "untouched_scores"
 _ANSWERS_OF_GRAPH = {
     "classifier": ("task_logits",),
     "interpolation": ("condition",),

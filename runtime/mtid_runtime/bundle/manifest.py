@@ -13,7 +13,7 @@ from mtid_runtime.core.records import Record
 from mtid_runtime.core.vocabulary import check_sizes
 
 FORMAT = "mtid-bundle"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 GraphName = Literal[
     "classifier", "interpolation", "conditioning", "denoise", "planner", "encoder", "guide"
@@ -121,6 +121,7 @@ class Verification(Record):
     encoder_cosine: float | None = None
     guide_error: float | None = None  # the largest, in its evidence
     kept_in_int8: tuple[str, ...] = ()  # of an INT4 bundle
+    by_plans: bool = False  # in a fast bundle, where even FP32 has no bound on its error
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,26 @@ class QueryCounts(Record):
 
 
 @dataclass(frozen=True)
+class FastSearch(Record):
+    """What `--fast` chose and measured. `verification` has each precision's agreement."""
+
+    min_agreement: float  # the one budget, against the untouched ten-step model
+    precision: Precision  # the CPU's default; the bytes and times are its
+    dropped: tuple[str, ...]  # residual branches, each named after its last layer
+    narrowed: tuple[tuple[str, int], ...]  # layers that became two thin ones, with the rank
+    untouched_times: tuple[int, ...]  # of the ten-step model's DDIM steps, if it has any
+    weight_bytes: int  # read by one plan
+    exact_weight_bytes: int
+    plan_ms: float  # on the machine that exported it
+    exact_plan_ms: float
+    samples: int
+    distinct_plans: float  # mean over queries, among `samples` samples
+    exact_distinct_plans: float
+    searched_on: QueryCounts
+    back_offs: int  # candidates that passed the search's queries, and missed on the judge's
+
+
+@dataclass(frozen=True)
 class Manifest(Record):
     model: str
     horizon: int
@@ -163,6 +184,7 @@ class Manifest(Record):
     files: dict[str, StoredFile]
     guide: Knowledge | None = None
     judged_on: QueryCounts | None = None  # format 1 was judged on plain training queries
+    fast: FastSearch | None = None
 
     def __post_init__(self) -> None:
         check_sizes(self.horizon, self.observation_dim, self.tasks, self.steps, self.task_mask)
@@ -177,6 +199,8 @@ class Manifest(Record):
             raise ValueError("encoder must be given if, and only if, there is an encoder graph")
         if self.guide is not None and "guide" not in self.graphs:
             raise ValueError("guide needs a guide graph")
+        if self.fast is not None and self.fast.precision not in self.precisions:
+            raise ValueError("fast.precision must be one that the graphs have")
 
     @property
     def pipeline(self) -> tuple[GraphName, ...]:
@@ -190,6 +214,13 @@ class Manifest(Record):
     def ddim_steps(self) -> int:
         """Runs of the last graph in one plan."""
         return len(self.schedule.times) if self.schedule else 1
+
+    @property
+    def untouched_schedule(self) -> Schedule | None:
+        """That of the PyTorch plans which the bundle stands for."""
+        if self.schedule is None or self.fast is None:
+            return self.schedule
+        return Schedule(self.schedule.alphas_cumprod, self.fast.untouched_times)
 
     def weight_bytes(self, precision: Precision) -> int:
         """Bytes of weights that one plan reads."""
