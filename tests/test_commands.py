@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from mtid_bench.random_model import random_checkpoint
+from mtid_runtime.core.extras import EXTRA_OF_MODULE
 from tests.factories import copy_of, exported, flip_byte, snapshot
 from tests.videos import plain, write_video
 
@@ -152,16 +153,26 @@ def test_a_warning_reaches_the_terminal(cli, expand, tmp_path):
     [
         ("mtid.cli", "train --data DATA --out NEW", 1),
         ("mtid_export.cli", "--ckpt CKPT", 1),
-        ("mtid.cli", "data DATA", 0),
+        ("mtid.cli", "data DATA", 1),
+        ("mtid.cli", "settings", 0),
         ("mtid_bench.cli", "selftest BUNDLE", 0),
+        ("mtid_bench.cli", "latency BUNDLE --runs 1 --threads 1", 0),
+        ("mtid_runtime.cli.plan", "BUNDLE --start X --goal X", 0),
+        ("mtid_export.engines.cli", "--version", 0),
     ],
 )
 def test_without_the_extra_a_command_runs_or_names_the_install_line(expand, module, line, status):
-    program = (
-        f"import sys; sys.modules.update(torch=None, onnx=None); import {module} as m; m.main()"
-    )
-    result = subprocess.run(
-        [sys.executable, "-c", program, *expand(line)], capture_output=True, text=True
-    )
+    result = run_without(EXTRA_OF_MODULE, module, expand(line))
     assert (result.returncode, 'pip install ".[all]"' in result.stderr) == (status, status == 1)
     assert "Traceback" not in result.stderr
+
+
+def test_a_dataset_is_checked_without_pytorch(recordings):
+    assert run_without(["torch", "onnx"], "mtid.cli", ["data", recordings]).returncode == 0
+
+
+def run_without(libraries, module, arguments):
+    hidden = dict.fromkeys(libraries)
+    program = f"import sys; sys.modules.update({hidden}); import {module} as m; m.main()"
+    command = [sys.executable, "-c", program, *arguments]
+    return subprocess.run(command, capture_output=True, text=True)

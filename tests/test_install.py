@@ -16,7 +16,7 @@ from packaging.version import Version
 from PIL import Image
 
 from mtid_runtime import Planner
-from tests.factories import snapshot
+from tests.factories import labels, snapshot, write_dataset
 from tests.videos import plain, write_video
 
 pytestmark = pytest.mark.install
@@ -107,7 +107,8 @@ def robot(request, wheel, tmp_path):
 def test_the_plain_and_video_installs_plan(robot, bundle, checkpoint, camera_bundle, tmp_path):
     run, install, at_floors = robot
     packages = install()
-    assert "numpy==1." in packages and not re.search(r"^(torch|onnx|av)==", packages, re.MULTILINE)
+    assert "numpy==1." in packages
+    assert not re.search(r"^(torch|onnx|av|chardet)==", packages, re.MULTILINE)
     check_plain(run, bundle, checkpoint, tmp_path, at_floors)
     install("video")
     check_video(run, camera_bundle, tmp_path)
@@ -161,6 +162,7 @@ def check_plain(run, bundle, checkpoint, tmp_path, at_floors):
         ((*command, "--backend=tensorrt"), 'pip install ".[jetson]"'),
         (("mtid-build", moved), "TensorRT is not installed"),
         (("mtid-export", "--ckpt=m.pt"), 'pip install ".[all]"'),
+        (("mtid", "data", write_dataset(tmp_path, labels({"a": "xyz"}))), 'pip install ".[all]"'),
     ]:
         (message,) = run(*refused, status=1).stderr.splitlines()
         assert fix in message

@@ -9,17 +9,17 @@ import typer
 
 from mtid.cli.data import print_dataset, print_names, read_all, summary
 from mtid.config import DataConfig
-from mtid.convert.conversion import convert
-from mtid.convert.options import Options
 from mtid.data.catalog import Skipped
+from mtid.data.conversion import convert
 from mtid.data.recordings import description_files, features_path, read_recordings
-from mtid.data.steps_csv import read_steps
-from mtid.data.times import Unit
+from mtid.labels.reader import Options
+from mtid.labels.steps_csv import read_steps
+from mtid.labels.times import Unit
 from mtid_runtime.cli.command import JsonFlag
 from mtid_runtime.cli.terminal import notify, print_json, say
 from mtid_runtime.core.limits import MIN_HORIZON
 from mtid_runtime.core.text import command_line
-from mtid_runtime.errors import InputError, MtidWarning
+from mtid_runtime.errors import InputError
 
 
 def convert_command(
@@ -82,8 +82,8 @@ def convert_command(
 def _print_labels(out: Path, as_json: bool) -> None:
     catalog = read_recordings(out)
     for doubt in catalog.doubts():
-        warnings.warn(doubt, MtidWarning, stacklevel=1)
-    found = Counter(row.step for row in read_steps(out / "steps.csv")[0])
+        warnings.warn(doubt, stacklevel=1)
+    found = Counter(row.step for row in read_steps(out / "steps.csv", Options()).rows)
     counts = [found[name] for name in catalog.steps]
     if as_json:
         waiting = [Skipped(video.name, "no feature file yet") for video in catalog.videos]

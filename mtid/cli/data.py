@@ -10,9 +10,10 @@ import typer
 
 from mtid.cli.options import Horizon, Settings, Window, print_skipped, settings_from
 from mtid.config import DataConfig
-from mtid.data.catalog import Catalog, Skipped, Split
-from mtid.data.dataset import Dataset, load_dataset
+from mtid.data.catalog import Catalog, Skipped
+from mtid.data.dataset import Dataset, SkippedWarning, load_dataset
 from mtid.data.windows import save_windows
+from mtid.labels.reader import Split
 from mtid.models.registry import default_config
 from mtid_runtime.cli.command import JsonFlag
 from mtid_runtime.cli.terminal import print_json, say
@@ -42,7 +43,7 @@ def data_command(
 
 def read_all(folder: Path, horizon: int, config: DataConfig) -> Dataset:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Videos skipped")  # print_dataset lists them all
+        warnings.simplefilter("ignore", SkippedWarning)  # print_dataset lists them all
         dataset = load_dataset(folder, horizon, config, get_args(Split))
     try:
         dataset.catalog.check_trainable()

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from mtid.labels.reader import Split
 from mtid_runtime.bundle.encoder import EncoderSpec
 from mtid_runtime.core.arrays import Floats
-from mtid_runtime.errors import DataError
+from mtid_runtime.errors import DataError, MtidWarning
 
 DatasetKind = Literal["recordings", "crosstask", "coin", "niv"]
-Split = Literal["train", "val", "test"]
 MAX_TRAINED_NAMES = 5_000
 
 
@@ -62,7 +62,7 @@ class Catalog:
     published: bool = True
     split_source: str = "split from its lists"
     other_numberings: Mapping[int, Mapping[str, object]] = field(default_factory=dict)
-    doubts: Callable[[], list[str]] = list
+    doubts: Callable[[], list[MtidWarning]] = list
 
     def check_trainable(self) -> None:
         """Refuse more names than a model can be trained for. Such a dataset can still be read."""

@@ -10,9 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from mtid.config import DataConfig, WindowSetting
-from mtid.data.catalog import Catalog, Skipped, Split, Step, UnusableVideo, Video, set_aside
+from mtid.data.catalog import Catalog, Skipped, Step, UnusableVideo, Video, set_aside
 from mtid.data.layouts import read_catalog
+from mtid.data.plausibility import TransposedWarning
 from mtid.data.windows import WindowCollector, Windows, cut_windows
+from mtid.labels.reader import Split
 from mtid_runtime.core.arrays import Floats, Ints
 from mtid_runtime.core.limits import check_horizon
 from mtid_runtime.core.observations import OBSERVATION_SECONDS
@@ -22,6 +24,10 @@ from mtid_runtime.errors import DataError, MtidWarning
 TEST_SHARE = 0.3
 _LATEST_SECOND = 2.0**40
 _EXAMPLES = 5
+
+
+class SkippedWarning(MtidWarning):
+    """Some videos cannot be used. `Dataset.skipped` has them all."""
 
 
 @dataclass(frozen=True)
@@ -111,11 +117,11 @@ def load_dataset(
     dataset = read_windows(catalog, horizon, config, splits)
     log.info("Read %s as %s (%s).", catalog.root, catalog.kind, dataset.split_source)
     for doubt in catalog.doubts():
-        warnings.warn(doubt, MtidWarning, stacklevel=2)
+        warnings.warn(doubt, stacklevel=2)
     if skipped := dataset.skipped:
         more = "\n  `mtid data` lists them all." if skipped[_EXAMPLES:] else ""
         message = f"Videos skipped: {len(skipped)}.{_examples(skipped)}{more}"
-        warnings.warn(message, MtidWarning, stacklevel=2)
+        warnings.warn(message, SkippedWarning, stacklevel=2)
     return dataset
 
 
@@ -206,7 +212,7 @@ def _usable_steps(catalog: Catalog, steps: list[Step], horizon: int) -> list[Ste
 def _check_one_width(catalog: Catalog, widths: dict[int, str]) -> None:
     if len(widths) > 1:
         found = " and ".join(f"{width} wide for {name}" for width, name in widths.items())
-        causes = [doubt for doubt in catalog.doubts() if "transposed" in doubt]
+        causes = [doubt for doubt in catalog.doubts() if isinstance(doubt, TransposedWarning)]
         advice = causes[0] if causes else "Use one encoder for all videos."
         raise DataError(f"{catalog.root}: features are {found}. {advice}")
 

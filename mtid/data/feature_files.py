@@ -5,19 +5,17 @@ import re
 import zipfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
-from pathlib import Path, PurePosixPath
+from collections.abc import Collection
+from pathlib import Path
 
 import numpy as np
 
 from mtid.data.catalog import UnusableVideo
-from mtid.data.tables import clean_name, visible
+from mtid.labels.folders import files_below
+from mtid.labels.names import ARRAY_SUFFIXES, KnownVideos, clean_name, loose_name, without_suffix
 from mtid_runtime.core.arrays import NPY_ERRORS, Array, Floats, map_npy
-from mtid_runtime.vision.media import VIDEO_SUFFIXES
 
 MAX_NPZ_BYTES = 2 * 2**30
-_DEEPEST_NAME = 20
-_ARRAY_SUFFIXES = (".npy", ".npz")
 
 
 class FeatureFolder:
@@ -29,6 +27,7 @@ class FeatureFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.named: dict[str, Path] = {}
+        self.videos = KnownVideos()
         self.transposed: set[Path] = set()
         self._alike: dict[str, list[Path]] = defaultdict(list)
         self._near: dict[str, str] = {}
@@ -37,7 +36,8 @@ class FeatureFolder:
             stem = relative.removesuffix(file.suffix)
             if file.suffix == ".npy":
                 self.named[clean_name(stem)] = file
-            if file.suffix.lower() in _ARRAY_SUFFIXES:
+            if file.suffix.lower() in ARRAY_SUFFIXES:
+                self.videos.add(clean_name(stem))
                 self._alike[loose_name(stem)].append(file)
             if file.is_file():
                 self._near |= dict.fromkeys(_near_names(stem), relative)
@@ -46,19 +46,10 @@ class FeatureFolder:
     def is_empty(self) -> bool:
         return not self._alike
 
-    def name_in(self, path: str) -> str:
-        """The longest ending of a path that has features, else its last part."""
-        parts = path.split("/")[-_DEEPEST_NAME:]
-        endings = ("/".join(parts[first:]) for first in range(len(parts)))
-        return next((ending for ending in endings if self.has(ending)), parts[-1])
-
     def video_name(self, written: str) -> str:
         """The video that a table means by `clip`, `clip.mp4` or `day1\\clip`."""
         name = written.replace("\\", "/")
         return name if name in self.named else without_suffix(name)
-
-    def has(self, video: str) -> bool:
-        return loose_name(video) in self._alike
 
     def match(self, videos: Collection[str]) -> dict[str, Path]:
         """Each video's file: `clip.npy`, else the only one like it, if no other video is too."""
@@ -77,28 +68,19 @@ class FeatureFolder:
         near = next((self._near[key] for key in _near_names(video) if key in self._near), None)
         return f"{reason}; there is {self.path.name}/{near}, which is not used" if near else reason
 
+    def orient(self, file: Path, frames: int, transposed: bool) -> int:
+        """Take the side that has about `frames` entries for time, and return its length.
+
+        `transposed` decides where both sides do, or neither.
+        """
+        down, across = (abs(length - frames) <= 0.02 * frames for length in read_rows(file).shape)
+        if transposed if down == across else across:
+            self.transposed.add(file)
+        return len(self.read(file))
+
     def read(self, file: Path) -> Array:
         rows = read_rows(file)
         return rows.T if file in self.transposed else rows
-
-
-def files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """A folder's files, in order. Links to folders are followed, unless they lead back up."""
-    real = folder.resolve()
-    if not any(place.is_relative_to(real) for place in above):
-        for path in sorted(folder.glob("*")):
-            yield from files_below(path, (*above, real)) if path.is_dir() else [path]
-
-
-def without_suffix(name: str) -> str:
-    suffix = PurePosixPath(name).suffix
-    is_known = suffix.lower() in VIDEO_SUFFIXES or suffix.lower() in _ARRAY_SUFFIXES
-    return name.removesuffix(suffix) if is_known else name
-
-
-def loose_name(name: str) -> str:
-    """What `clip`, `Clip` and `clip.mp4` have in common."""
-    return without_suffix(visible(name).replace("\\", "/")).casefold()
 
 
 def _near_names(name: str) -> list[str]:

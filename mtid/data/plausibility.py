@@ -6,12 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from mtid_runtime.core.arrays import Array
+from mtid_runtime.errors import MtidWarning
 
 _FRAME_RATES = (10, 12, 15, 20, 24, 25, 30, 50, 60, 120)
 _ROW_RATES = (0.25, 0.5, 1, 2, 3, 4, 5, 6, 7.5, 8, *_FRAME_RATES)
 # In a usual video, the last step ends at this share of its length.
 _LEAST_COVERAGE, _MOST_COVERAGE = 0.6, 1.1
 _OVERSHOOT_SECONDS = 3
+
+
+class TransposedWarning(MtidWarning):
+    """Features that look like width × time."""
 
 
 @dataclass(frozen=True)
@@ -34,14 +39,14 @@ class FeatureFit:
         if end > 0:
             self._videos[video] = _Video(video, len(rows), rows.shape[1], end, _roughness(rows))
 
-    def doubts(self) -> list[str]:
+    def doubts(self) -> list[MtidWarning]:
         videos = list(self._videos.values())
         if not videos:
             return []
         doubt = self._transposed(videos) or self._wrong_rate(videos) or self._overshot(videos)
         return [doubt] if doubt else []
 
-    def _transposed(self, videos: list[_Video]) -> str | None:
+    def _transposed(self, videos: list[_Video]) -> MtidWarning | None:
         widths = Counter(video.width for video in videos)
         if len({video.rows for video in videos}) == 1:
             odd = videos if self._time_runs_across(videos, len(widths)) else []
@@ -52,7 +57,7 @@ class FeatureFit:
                 odd = videos[:1]
         if not odd:
             return None
-        return (
+        return TransposedWarning(
             f"The features look transposed, as width × time ({_some(odd)}, of shape "
             f"{odd[0].rows} × {odd[0].width}). Save them as time × width, or give MS-TCN folders "
             "to `mtid convert`."
@@ -69,7 +74,7 @@ class FeatureFit:
         fits_only_across = across >= _LEAST_COVERAGE and not 0.75 <= down <= _MOST_COVERAGE
         return bool(fits_only_across or (across > 0.25 and (roughness > 1.25 or widths > 1)))
 
-    def _wrong_rate(self, videos: list[_Video]) -> str | None:
+    def _wrong_rate(self, videos: list[_Video]) -> MtidWarning | None:
         shares = [video.end * self._fps / video.rows for video in videos]
         # Labels may stop early, so the videos that they cover best say the most.
         share = float(np.quantile(shares, 0.75))
@@ -80,7 +85,7 @@ class FeatureFit:
             return None
         problem = "end long after" if share > 1 else "cover little of"
         causes = ", or ".join(self._causes(share))
-        return (
+        return MtidWarning(
             f"Steps {problem} most videos ({self._times(example)}). Probably {causes}. Times must "
             "be in seconds, and fps in dataset.json gives the rows a second; `mtid convert` takes "
             "--unit, --fps and --feature-fps."
@@ -102,10 +107,10 @@ class FeatureFit:
             causes.append("the times are in minutes")
         return causes
 
-    def _overshot(self, videos: list[_Video]) -> str | None:
+    def _overshot(self, videos: list[_Video]) -> MtidWarning | None:
         if not (odd := [video for video in videos if self._overshoots(video)]):
             return None
-        return (
+        return MtidWarning(
             f"Steps end long after their features in {len(odd)} of {len(videos)} videos "
             f"({self._times(odd[0])}). Check their times, and that the features are complete."
         )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,17 +12,19 @@ from typing import Annotated
 from pydantic import Field
 
 from mtid.data.catalog import Catalog, Skipped, Step, UnusableVideo, Video, check_starts
-from mtid.data.feature_files import FeatureFolder, as_seconds, loose_name
-from mtid.data.label_checks import check_video, label_doubts, number_names
+from mtid.data.feature_files import FeatureFolder, as_seconds
 from mtid.data.plausibility import FeatureFit
-from mtid.data.steps_csv import ONLY_TASK, Row, read_steps
-from mtid.data.text_files import read_json
+from mtid.labels.checks import check_video, label_doubts, number_names
+from mtid.labels.folders import entries_named
+from mtid.labels.names import loose_name
+from mtid.labels.reader import MAX_FPS, MIN_FPS, ONLY_TASK, Options, Row, warn
+from mtid.labels.steps_csv import read_steps
+from mtid.text_files import read_json
 from mtid_runtime.bundle.encoder import EncoderSpec
 from mtid_runtime.core.arrays import Floats
 from mtid_runtime.core.records import Record, from_plain
-from mtid_runtime.errors import DataError, MtidWarning
+from mtid_runtime.errors import DataError
 
-MIN_FPS, MAX_FPS = 0.01, 10_000
 # The last two are what Windows makes of the name when it hides suffixes.
 _STEPS_FILES = ("steps.csv", "steps.xlsx", "steps.tsv", "steps.csv.csv", "steps.csv.txt")
 
@@ -34,12 +35,6 @@ class Description(Record):
 
     fps: Annotated[float, Field(ge=MIN_FPS, le=MAX_FPS)] = 1.0
     encoder: EncoderSpec | None = None
-
-
-def entries_named(root: Path, *names: str) -> list[Path]:
-    """What a folder holds under these names, in any case. The exact spelling comes first."""
-    found = [path for path in sorted(root.glob("*"), reverse=True) if path.name.lower() in names]
-    return sorted(found, key=lambda path: names.index(path.name.lower()))
 
 
 def steps_files(root: Path) -> list[Path]:
@@ -70,15 +65,15 @@ def read_recordings(root: Path) -> Catalog:
     """Read the first table that has steps; a template may lie beside the workbook made of it."""
     files, description = steps_files(root), read_description(root)
     for position, path in enumerate(files, 1):
-        rows, unfilled = read_steps(path)
-        if not rows:
+        labels = read_steps(path, Options())
+        if not labels.rows:
             continue
         if others := ", ".join(other.name for other in files[position:]):
-            warnings.warn(f"The steps come from {path}, not {others}.", MtidWarning, stacklevel=2)
+            warn(f"The steps come from {path}, not {others}.")
         features = FeatureFolder(features_path(root))
-        if description.encoder is not None:  # videos extracted after the template was written
-            unfilled += features.named
-        catalog = catalog_of(root, rows, features, description, unfilled)
+        # `mtid features` may have extracted more videos after it wrote the template.
+        unfilled = [*labels.unfilled, *(features.named if description.encoder else ())]
+        catalog = catalog_of(root, labels.rows, features, description, unfilled)
         return dataclasses.replace(catalog, split_source=f"split from {path.name}")
     raise DataError(
         f"{files[0]} has no steps. Add a row for each step, such as: clip1,Make tea,boil water,0,12"
@@ -140,10 +135,8 @@ def _known_keys(path: Path, plain: dict[str, object]) -> dict[str, object]:
     known = [field.name for field in dataclasses.fields(Description)]
     if unknown := [key for key in plain if key.lower() not in known]:
         is_rate = any(re.search("rate|fp|fs|hz|freq|second", key.lower()) for key in unknown)
-        warnings.warn(
+        warn(
             f"{path}: {', '.join(map(repr, unknown[:10]))} is not known, and has no effect."
-            + (" The key for the rows a second is fps." if is_rate else ""),
-            MtidWarning,
-            stacklevel=2,
+            + (" The key for the rows a second is fps." if is_rate else "")
         )
     return {key.lower(): value for key, value in plain.items() if key.lower() in known}

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mtid.data.catalog import Split
 from mtid.data.dataset import Dataset
 from mtid.data.windows import observe
 from mtid.guide.examples import boundary_rows
 from mtid.guide.model import Guide
+from mtid.labels.reader import Split
 from mtid_runtime.core.progress import progress
 from mtid_runtime.routing.route import Route
 from mtid_runtime.routing.scoring import Query

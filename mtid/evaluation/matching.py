@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from mtid.config import DataConfig, WindowSetting
-from mtid.data.catalog import Split
 from mtid.data.dataset import Dataset, load_dataset
+from mtid.labels.reader import Split
 from mtid.models.base import UNRECORDED, PlannerModel
 from mtid.problem import Problem
 from mtid_runtime.core.arrays import Ints

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mtid.data.dataset import Dataset
-from mtid.data.tables import csv_bytes
 from mtid.data.windows import Windows
+from mtid.labels.tables import csv_bytes
 from mtid.problem import Problem
 from mtid_runtime.core.arrays import Array, Floats, Ints
 from mtid_runtime.core.atomic import check_output, starts_with, write_bytes

@@ -13,9 +13,9 @@ import numpy as np
 
 from mtid.data.catalog import Skipped
 from mtid.data.recordings import Description, read_description
-from mtid.data.steps_csv import template
 from mtid.features.encoders import DEFAULT_ENCODER, Encoder, load_encoder
 from mtid.features.video_folder import find_videos
+from mtid.labels.steps_csv import template
 from mtid_runtime.core.arrays import Floats, Pixels, map_npy
 from mtid_runtime.core.atomic import check_output, write_bytes
 from mtid_runtime.core.progress import log, progress

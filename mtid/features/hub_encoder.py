@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from mtid.data.text_files import read_json
+from mtid.text_files import read_json
 from mtid_runtime.bundle.encoder import EncoderSpec, Preprocessing, probe_inputs
 from mtid_runtime.core.arrays import Floats
 from mtid_runtime.core.checksums import sha256_of

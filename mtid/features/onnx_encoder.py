@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx
 
-from mtid.data.text_files import read_json
+from mtid.text_files import read_json
 from mtid_runtime.backends.onnx_sessions import open_session
 from mtid_runtime.bundle.encoder import EncoderSpec, Preprocessing, probe_inputs
 from mtid_runtime.core.arrays import Floats

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mtid.data.catalog import Split
+from mtid.labels.reader import Split
 from mtid_runtime.errors import DataError
 
 

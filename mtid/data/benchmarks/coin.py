@@ -9,7 +9,7 @@ from typing import Any
 from mtid.data.benchmarks import published_layout, split_lists
 from mtid.data.benchmarks.s3d import read_s3d
 from mtid.data.catalog import Catalog, Step, UnusableVideo, Video
-from mtid.data.text_files import read_json
+from mtid.text_files import read_json
 from mtid_runtime.core.arrays import Floats
 
 TRAIN_LIST, TEST_LIST, ANNOTATIONS = "coin_train_70.json", "coin_test_30.json", "COIN.json"

@@ -6,9 +6,10 @@ from pathlib import Path
 from mtid.config import DataConfig
 from mtid.data.benchmarks import published_layout, split_lists
 from mtid.data.benchmarks.s3d import read_s3d
-from mtid.data.catalog import Catalog, Split, Step, UnusableVideo, Video, check_starts
+from mtid.data.catalog import Catalog, Step, UnusableVideo, Video, check_starts
 from mtid.data.feature_files import as_seconds, read_rows
-from mtid.data.text_files import read_json, read_text
+from mtid.labels.reader import Split
+from mtid.text_files import read_json, read_text
 from mtid_runtime.core.arrays import Floats
 
 _UNSHARED = {133: {"data.crosstask_steps": 133}}

@@ -7,8 +7,9 @@ import numpy as np
 
 from mtid.data.benchmarks import published_layout, split_lists
 from mtid.data.benchmarks.s3d import read_s3d
-from mtid.data.catalog import Catalog, Split, Step, UnusableVideo, Video
-from mtid.data.text_files import read_json
+from mtid.data.catalog import Catalog, Step, UnusableVideo, Video
+from mtid.labels.reader import Split
+from mtid.text_files import read_json
 from mtid_runtime.core.arrays import Floats
 
 TRAIN_LIST, TEST_LIST = "train70.json", "test30.json"

@@ -9,6 +9,7 @@ from mtid_runtime.errors import MissingExtraError
 EXTRA_OF_MODULE = {
     "av": "video",
     "PIL": "video",
+    "chardet": "all",
     "huggingface_hub": "all",
     "jinja2": "all",
     "markupsafe": "all",

@@ -11,9 +11,9 @@ import pytest
 
 from mtid.config import DataConfig
 from mtid.data.layouts import read_catalog
-from mtid.data.steps_csv import template
-from mtid.data.tables import csv_bytes
-from mtid.data.text_files import MAX_TEXT_BYTES
+from mtid.labels.steps_csv import template
+from mtid.labels.tables import csv_bytes
+from mtid.text_files import MAX_TEXT_BYTES
 from mtid_runtime.errors import DataError
 
 STEPS = ("open", "take", "pour", "stir", "close")
@@ -143,7 +143,7 @@ def test_two_tiers_and_the_counts_of_steps(tmp_path, cli):
 
 def test_real_overlaps_are_normal(shared):
     doubts = read_catalog(shared / "data/cooking", DataConfig()).doubts()
-    assert len(doubts) == 1 and "chat masala" in doubts[0]  # for chaat masala
+    assert len(doubts) == 1 and "chat masala" in str(doubts[0])  # for chaat masala
 
 
 def test_constant_features_are_skipped(tmp_path, cli):

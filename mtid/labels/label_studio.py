@@ -3,7 +3,6 @@
 import base64
 import math
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,15 +11,13 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 from xml.etree import ElementTree
 
-from mtid.convert.options import Options, warn_of
-from mtid.data.feature_files import FeatureFolder, without_suffix
-from mtid.data.steps_csv import Row
-from mtid.data.tables import clean_name
-from mtid.data.text_files import read_json
+from mtid.labels.names import KnownVideos, clean_name, without_suffix
+from mtid.labels.reader import Format, Labels, Options, Row, warn, warn_of
+from mtid.text_files import read_json
 from mtid_runtime.core.progress import log
-from mtid_runtime.errors import DataError, InputError, MtidWarning
+from mtid_runtime.errors import DataError, InputError
 
-DEFAULT_RATE = 24.0  # of a Video tag without frameRate
+_DEFAULT_RATE = 24.0  # of a Video tag without frameRate
 _UPLOAD = re.compile(r"upload/\d+/[0-9a-f]{8}-([^/]+)$")
 _WRONG_SHAPE = (KeyError, TypeError, ValueError, AttributeError, OverflowError, SyntaxError)
 
@@ -38,17 +35,17 @@ class _Annotation:
     regions: dict[str, list[dict[str, Any]]]
 
 
-def read_label_studio(files: list[Path], options: Options, features: FeatureFolder) -> list[Row]:
+def _read(files: list[Path], options: Options, known: KnownVideos) -> Labels:
     by_video: dict[str, list[_Annotation]] = {}
     waiting: dict[tuple[Path, str], None] = {}  # the tasks that have given no steps
     rows, rates, file = list[Row](), set(), files[0]
-    as_uploaded = _uploaded_names(features)
+    as_uploaded = _uploaded_names(known)
     try:
         for file in files:
             for found in _annotations(file):
                 waiting[file, found.task] = None
                 if found.regions and options.annotator in (None, *found.annotator):
-                    by_video.setdefault(_video(found, features, as_uploaded), []).append(found)
+                    by_video.setdefault(_video(found, known, as_uploaded), []).append(found)
         tier = _tier(file, by_video, options)
         for video, rivals in by_video.items():
             if rivals := [rival for rival in rivals if tier in rival.regions]:
@@ -67,10 +64,19 @@ def read_label_studio(files: list[Path], options: Options, features: FeatureFold
     warn_of("Left out, for want of submitted labels", [f"{t} of {path}" for path, t in waiting])
     used = ", ".join(f"{rate:g}" for rate in sorted(rates))
     if options.fps is not None and rates != {options.fps}:
-        message = f"The labels are at the project's frame rate, {used}, and not at --fps."
-        warnings.warn(message, MtidWarning, stacklevel=2)
+        warn(f"The labels are at the project's frame rate, {used}, and not at --fps.")
     log.info("The labels count %s frames a second.", used)
-    return rows
+    return Labels(rows)
+
+
+FORMAT = Format(
+    "Label Studio's JSON",
+    "Label Studio's .json",
+    _read,
+    ("tier", "annotator"),
+    (".json",),
+    nominal_fps=_DEFAULT_RATE,
+)
 
 
 def _annotations(file: Path) -> Iterator[_Annotation]:
@@ -113,7 +119,7 @@ def _annotations(file: Path) -> Iterator[_Annotation]:
             )
 
 
-def _video(annotation: _Annotation, features: FeatureFolder, as_uploaded: dict[str, str]) -> str:
+def _video(annotation: _Annotation, known: KnownVideos, as_uploaded: dict[str, str]) -> str:
     """The name in the video's address, as it was before any upload."""
     data = annotation.data
     paths = {key: _path(value) for key, value in data.items() if isinstance(value, str)}
@@ -124,10 +130,10 @@ def _video(annotation: _Annotation, features: FeatureFolder, as_uploaded: dict[s
             f"video, and found {len(videos)}."
         )
     path = without_suffix(paths.get("video") or next(iter(videos), ""))
-    name = features.name_in(path)
-    if features.has(name) or not (upload := _UPLOAD.search(path)):
+    name = known.name_in(path)
+    if name in known or not (upload := _UPLOAD.search(path)):
         return name
-    return upload[1] if features.has(upload[1]) else as_uploaded.get(upload[1], upload[1])
+    return upload[1] if upload[1] in known else as_uploaded.get(upload[1], upload[1])
 
 
 def _path(address: str) -> str:
@@ -139,10 +145,10 @@ def _path(address: str) -> str:
     return clean_name(query.get("d") or query.get("filepath") or unquote(parts.path))
 
 
-def _uploaded_names(features: FeatureFolder) -> dict[str, str]:
+def _uploaded_names(known: KnownVideos) -> dict[str, str]:
     """Videos by the name that an upload leaves them: underscores for spaces, no punctuation."""
     alike = defaultdict(list)
-    for video in features.named:
+    for video in known.names:
         alike[re.sub(r"[^-\w.]", "", video.rpartition("/")[2].replace(" ", "_"))].append(video)
     return {name: videos[0] for name, videos in alike.items() if len(videos) == 1}
 
@@ -182,7 +188,7 @@ def _frame_rate(annotation: _Annotation, given: float | None) -> float:
         player = next((tag for tag in tags if tag.tag.lower() == "video"), None)
     if player is not None:
         text = {key.lower(): value for key, value in player.items()}.get("framerate", "0")
-        rate = float(annotation.data[text[1:]] if text.startswith("$") else text) or DEFAULT_RATE
+        rate = float(annotation.data[text[1:]] if text.startswith("$") else text) or _DEFAULT_RATE
         if not 0 < rate < math.inf:
             raise ValueError(f"the frame rate is {rate}")
         return max(rate, 1 / rate)  # below one, it is a frame's duration

@@ -1,21 +1,18 @@
 """ELAN's `.eaf` files, one for each video, read by pympi."""
 
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from mtid.convert.options import Options, warn_of
-from mtid.data.feature_files import FeatureFolder, loose_name, without_suffix
-from mtid.data.steps_csv import Row
-from mtid.data.tables import clean_name
-from mtid.data.text_files import check_size
+from mtid.labels.names import KnownVideos, clean_name, loose_name, without_suffix
+from mtid.labels.reader import Format, Labels, Options, Row, warn, warn_of
+from mtid.text_files import check_size
 from mtid_runtime.core.extras import require
-from mtid_runtime.errors import DataError, InputError, MtidWarning
+from mtid_runtime.errors import DataError, InputError
 
 
-def read_elan(files: list[Path], options: Options, features: FeatureFolder) -> list[Row]:
+def _read(files: list[Path], options: Options, videos: KnownVideos) -> Labels:
     rows, unlabelled, all_tiers, file_of_video = [], [], set(), dict[str, Path]()
     for file in files:
         document = _parse(file)
@@ -30,7 +27,7 @@ def read_elan(files: list[Path], options: Options, features: FeatureFolder) -> l
         if not wanted:
             unlabelled.append(file)
             continue
-        video, origin = _video(file, document, features)
+        video, origin = _video(file, document, videos)
         if (other := file_of_video.setdefault(video, file)) != file:
             raise DataError(f"{other} and {file} both label the video {video!r}. Keep one.")
         for key, label in _annotations(document, wanted[0]):
@@ -42,14 +39,15 @@ def read_elan(files: list[Path], options: Options, features: FeatureFolder) -> l
             f"{', '.join(map(repr, sorted(all_tiers)))}."
         )
     if options.tier is None and len(all_tiers) > 1:
-        warnings.warn(
+        warn(
             "The files have their labels on different tiers, and all are read as steps: "
-            f"{', '.join(map(repr, sorted(all_tiers)[:10]))}. To read only one, add --tier.",
-            MtidWarning,
-            stacklevel=2,
+            f"{', '.join(map(repr, sorted(all_tiers)[:10]))}. To read only one, add --tier."
         )
     warn_of("Left out, for want of labels on the tier", unlabelled)
-    return rows
+    return Labels(rows)
+
+
+FORMAT = Format("ELAN files", "ELAN's .eaf", _read, ("tier",), (".eaf",))
 
 
 def _parse(file: Path) -> Any:
@@ -99,7 +97,7 @@ def _times(file: Path, document: Any, key: str, label: str) -> tuple[int, int]:
     return start, end
 
 
-def _video(file: Path, document: Any, features: FeatureFolder) -> tuple[str, int]:
+def _video(file: Path, document: Any, videos: KnownVideos) -> tuple[str, int]:
     """The video's name, and the millisecond of it at which ELAN's timeline starts."""
     linked = {}
     for media in document.media_descriptors:
@@ -107,16 +105,14 @@ def _video(file: Path, document: Any, features: FeatureFolder) -> tuple[str, int
             path = unquote(media.get("MEDIA_URL", "")).replace("\\", "/")
             if not (origin := media.get("TIME_ORIGIN", "0")).isdecimal():
                 raise DataError(f"{file}: the offset of {path} is {origin!r}, not milliseconds.")
-            linked[features.name_in(without_suffix(clean_name(path)))] = int(origin)
+            linked[videos.name_in(without_suffix(clean_name(path)))] = int(origin)
     linked.pop("", None)
-    own = features.name_in(clean_name(without_suffix(file.with_suffix("").as_posix())))
-    known = [name for name in (*linked, own) if features.has(name)]
+    own = videos.name_in(clean_name(without_suffix(file.with_suffix("").as_posix())))
+    known = [name for name in (*linked, own) if name in videos]
     name = own if own in linked else next(iter(known or linked), own)
     if own in known and loose_name(own) != loose_name(name):
-        warnings.warn(
+        warn(
             f"{file} is named like another video than the one that it links to. Its labels go to "
-            f"the linked one, {name!r}.",
-            MtidWarning,
-            stacklevel=2,
+            f"the linked one, {name!r}."
         )
     return name, linked.get(name, next(iter(linked.values()), 0))

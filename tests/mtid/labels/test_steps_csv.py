@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from mtid.config import DataConfig
 from mtid.data.dataset import load_dataset
-from mtid.data.steps_csv import read_steps, template
-from mtid.data.times import decimal_marks, parse_seconds
+from mtid.labels.reader import Labels, Options
+from mtid.labels.steps_csv import read_steps, template
+from mtid.labels.times import decimal_marks, parse_seconds
 from mtid_runtime.errors import DataError
 from tests.factories import write_dataset
 
@@ -124,7 +125,7 @@ def test_names_in_any_script(tmp_path):
 def test_the_template_defuses_formulas_and_reads_back(tmp_path):
     (tmp_path / "steps.csv").write_bytes(content := template(["=1+1", "é, b"]))
     assert b"\n'=1+1," in content
-    assert read_steps(tmp_path / "steps.csv") == ([], ["=1+1", "é, b"])
+    assert read_steps(tmp_path / "steps.csv", Options()) == Labels([], ["=1+1", "é, b"])
 
 
 SCRAPS = st.binary(max_size=4) | st.sampled_from(
@@ -151,7 +152,7 @@ def test_an_unclosed_quote_is_told_from_a_note_of_several_lines(tmp_path, ending
     def rows(note):
         lines = ["video,step,start,end,notes", f"a,cut,0,5,{note}", "a,stir,5,8"]
         (tmp_path / "steps.csv").write_bytes(ending.join(lines).encode())
-        return [row.step for row in read_steps(tmp_path / "steps.csv")[0]]
+        return [row.step for row in read_steps(tmp_path / "steps.csv", Options()).rows]
 
     with pytest.raises(DataError, match="line 2: a quotation mark is not closed"):
         rows('"too dark')

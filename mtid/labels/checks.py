@@ -7,9 +7,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
-from mtid.data.catalog import Split
-from mtid.data.steps_csv import Row
-from mtid_runtime.errors import DataError
+from mtid.labels.reader import Row, Split
+from mtid_runtime.errors import DataError, MtidWarning
 
 _EXAMPLES = 5
 _LONGEST_TYPED_NAME = 200
@@ -54,7 +53,7 @@ def check_video(name: str, rows: list[Row], has_split: bool) -> Split | None:
     return anchor.split
 
 
-def label_doubts(videos: Collection[list[Row]]) -> list[str]:
+def label_doubts(videos: Collection[list[Row]]) -> list[MtidWarning]:
     """What looks like a slip in the labels, which are given as each video's rows."""
     tiers, single = [], []
     for rows in videos:
@@ -73,13 +72,12 @@ def label_doubts(videos: Collection[list[Row]]) -> list[str]:
         ),
         "A name looks damaged. Type it again": list(_damaged(videos)),
     }
-    return [
-        f"{problem}:"
-        + "".join(f"\n  {case}" for case in cases[:_EXAMPLES])
-        + (f"\n  and {len(cases) - _EXAMPLES} more" if cases[_EXAMPLES:] else "")
-        for problem, cases in found.items()
-        if cases
-    ]
+    return [MtidWarning(_listed(problem, cases)) for problem, cases in found.items() if cases]
+
+
+def _listed(problem: str, cases: list[str]) -> str:
+    more = [f"and {len(cases) - _EXAMPLES} more"] if cases[_EXAMPLES:] else []
+    return "\n  ".join([f"{problem}:", *cases[:_EXAMPLES], *more])
 
 
 def _beside(row: Row, other: Row) -> str:

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from mtid.config import DataConfig
 from mtid.data.dataset import load_dataset
-from mtid.data.steps_csv import template
-from mtid.data.text_files import MAX_TEXT_BYTES
+from mtid.labels.steps_csv import template
+from mtid.text_files import MAX_TEXT_BYTES
 from tests.factories import snapshot
-from tests.mtid.data import label_tools as tools
-from tests.mtid.data.label_tools import WRITERS, Recordings, eaf, region
+from tests.mtid.labels import label_tools as tools
+from tests.mtid.labels.label_tools import WRITERS, Recordings, eaf, region
 
 
 @pytest.fixture(scope="module")
@@ -356,6 +356,9 @@ def test_a_backup_never_replaces_ms_tcns_labels(kitchen, convert, tmp_path):
     said = convert(root, *flags).err
     assert content(tmp_path / "out") == content(kitchen.root) and "take 0.txt~" in said
     assert convert(frames.parent, *flags).refused("Give the folder that holds it")
+    shutil.rmtree(frames.parent)
+    frames.parent.mkdir()
+    assert convert(root, *flags).refused(frames.parent, "holds no labels")
 
 
 def test_a_folder_with_several_kinds_of_file(convert, tmp_path):

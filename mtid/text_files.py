@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-import chardet
-
+from mtid_runtime.core.extras import require
 from mtid_runtime.core.progress import log
 from mtid_runtime.errors import DataError
 
@@ -32,16 +31,18 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from None
     check_size(path, len(content))
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise DataError(f"{path} is a workbook or an archive, not text. Save it as CSV UTF-8.")
-    sample, size = content.translate(_AS_LETTERS), len(content) + 1
-    encoding = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=size)["encoding"]
+    encoding = require("chardet").detect(
+        content.translate(_AS_LETTERS), include_encodings=_ENCODINGS, max_bytes=len(content) + 1
+    )["encoding"]
     try:
         text = content.decode(str(encoding))
     except (UnicodeError, LookupError):
         text = "\0"
     if "\0" in text or text.startswith("ï»¿"):  # marked as UTF-8, but damaged
-        raise DataError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+        raise DataError(
+            f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8; in a "
+            "spreadsheet, choose CSV UTF-8."
+        )
     if encoding == "Windows-1252" and not content.isascii():
         log.info("%s is not UTF-8, so it was read as Windows-1252.", path)
     return text.lstrip("\ufeff").rstrip("\x1a")

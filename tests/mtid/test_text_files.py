@@ -1,8 +1,9 @@
+import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtid.data.text_files import read_text
+from mtid.text_files import read_text
 from mtid_runtime.errors import DataError
 
 WESTERN = [
@@ -45,3 +46,13 @@ def test_what_is_not_text_is_refused(tmp_path, content):
     (tmp_path / "a").write_bytes(content)
     with pytest.raises(DataError, match="is not text"):
         read_text(tmp_path / "a")
+
+
+def test_a_workbook_under_another_name_is_refused(tmp_path):
+    openpyxl.Workbook().save(tmp_path / "steps.csv")
+    (tmp_path / "old.csv").write_bytes(
+        b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1".ljust(512, b"\0")
+    )  # .xls
+    for name in ("steps.csv", "old.csv"):
+        with pytest.raises(DataError, match="choose CSV UTF-8"):
+            read_text(tmp_path / name)

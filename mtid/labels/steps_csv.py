@@ -1,14 +1,13 @@
 """Read a table of steps into rows, and write rows or a template as `steps.csv`."""
 
 import difflib
-import warnings
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
 
-from mtid.data.catalog import Split
-from mtid.data.tables import Table, csv_bytes, read_table
-from mtid.data.times import (
+from mtid.labels.names import KnownVideos
+from mtid.labels.reader import COLUMNS, Format, Labels, Options, Row, Split, warn
+from mtid.labels.tables import TABLE_SUFFIXES, Table, csv_bytes, read_table
+from mtid.labels.times import (
     Unit,
     decimal_marks,
     doubtful_thousands,
@@ -16,10 +15,8 @@ from mtid.data.times import (
     parse_time,
     unit_of_title,
 )
-from mtid_runtime.errors import DataError, MtidWarning
-
-COLUMNS = ("video", "task", "step", "start", "end", "split")
-ONLY_TASK = "task"
+from mtid_runtime.core.progress import log
+from mtid_runtime.errors import DataError
 
 _SPLITS: dict[str, Split] = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -36,42 +33,13 @@ _ADVICE = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
-    """One step, in seconds. `place` says where in `file` it is, such as "line 4"."""
-
-    file: Path
-    place: str
-    video: str
-    task: str  # empty if none is given
-    step: str
-    start: float
-    end: float
-    split: Split | None = None
-
-    @property
-    def where(self) -> str:
-        return f"{self.file}, {self.place}"
-
-
-def read_steps(
-    path: Path,
-    titles: Mapping[str, str] | None = None,
-    unit: Unit | None = None,
-    fps: float | None = None,
-    sheet: str | None = None,
-) -> tuple[list[Row], list[str]]:
-    """The annotated rows, and the videos named on template rows that are still empty.
-
-    With `titles`, which names other columns than ours, bare numbers are not taken for seconds.
-    """
-    titles = titles or {}
-    optional = {"task", "split"} - set(titles)
-    table = read_table(path, {c: titles.get(c, c) for c in COLUMNS}, optional, _ADVICE, sheet)
+def read_steps(path: Path, options: Options) -> Labels:
+    """With `options.column`, for other titles than ours, bare numbers are not taken for seconds."""
+    titles, fps = {name: options.column.get(name, name) for name in COLUMNS}, options.fps
+    optional = {"task", "split"} - set(options.column)
+    table = read_table(path, titles, optional, _ADVICE, options.sheet)
     warn_of_unused_columns(path, table)
-    start_unit, end_unit = (
-        _unit(path, table, column, unit, fps, ours=not titles) for column in ("start", "end")
-    )
+    start_unit, end_unit = (_unit(path, table, column, options) for column in ("start", "end"))
     marks = decimal_marks(time for _, cells in table.records for time in cells[3:5])
     rows, unfilled = [], []
     for line, (video, task, step, start, end, split) in table.records:
@@ -90,7 +58,16 @@ def read_steps(
             raise DataError(f"{path}, line {line}: {error}.") from None
     if not marks and start_unit == end_unit == "seconds":
         _warn_of_thousands(path, table)
-    return rows, unfilled
+    return Labels(rows, unfilled)
+
+
+def _read(files: list[Path], options: Options, _: KnownVideos) -> Labels:
+    if options.unit is None and not options.column:
+        log.info("Times without a unit are seconds, as in steps.csv. --unit says otherwise.")
+    return Labels([row for file in files for row in read_steps(file, options).rows])
+
+
+FORMAT = Format("tables", "a .csv or an .xlsx", _read, ("column", "unit", "sheet"), TABLE_SUFFIXES)
 
 
 def parse_split(cell: str) -> Split | None:
@@ -105,11 +82,9 @@ def warn_of_unused_columns(path: Path, table: Table) -> None:
         for title, values in table.unused.items() if column not in table.titles else ():
             holds_splits = column == "split" and all(v.lower() in _SPLITS for v in values)
             if values and (holds_splits or difflib.get_close_matches(title.lower(), alike, 1, 0.8)):
-                warnings.warn(
+                warn(
                     f"{path} has no column named {column}, and its column {title!r} is not used. "
-                    f"If that holds each video's {column}, name it {column}.",
-                    MtidWarning,
-                    stacklevel=2,
+                    f"If that holds each video's {column}, name it {column}."
                 )
 
 
@@ -123,31 +98,37 @@ def template(videos: Iterable[str]) -> bytes:
     return csv_bytes([COLUMNS[:-1], *([video, "", "", "", ""] for video in videos)])
 
 
+def is_template(path: Path) -> bool:
+    """Whether a `steps.csv` names videos and nothing more."""
+    try:
+        table = read_table(path, {name: name for name in COLUMNS}, ("task", "split"), "")
+    except DataError:
+        return False
+    filled = any(table.unused.values()) or any(any(cells[1:]) for _, cells in table.records)
+    return path.name == "steps.csv" and not filled
+
+
 def _warn_of_thousands(path: Path, table: Table) -> None:
     lines = {time: line for line, cells in table.records for time in cells[3:5]}
     if cell := doubtful_thousands(lines):
-        warnings.warn(
+        warn(
             f"{path}, line {lines[cell]}: {cell!r} is read as a decimal, though other times are "
-            "whole numbers. If its point marks thousands, save the times without one.",
-            MtidWarning,
-            stacklevel=2,
+            "whole numbers. If its point marks thousands, save the times without one."
         )
 
 
-def _unit(
-    path: Path, table: Table, column: str, given: Unit | None, fps: float | None, ours: bool
-) -> Unit:
-    title = table.titles[column]
+def _unit(path: Path, table: Table, column: str, options: Options) -> Unit:
+    title, given = table.titles[column], options.unit
     stated = unit_of_title(title)
     if given and stated and given != stated:
         raise DataError(f"{path}: the column {title!r} is in {stated}, but --unit says {given}.")
     unit = given or stated
-    if unit == "frames" and fps is None:
+    if unit == "frames" and options.fps is None:
         raise DataError(
             f"{path}: the column {title!r} is in frames, and their rate is not known. "
             "Give it to `mtid convert` with --fps."
         )
-    if unit is None and not ours:
+    if unit is None and options.column:
         for line, cells in table.records:
             if (cell := cells[COLUMNS.index(column)]) and not is_self_evident(cell):
                 raise DataError(

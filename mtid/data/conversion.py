@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import shutil
-import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import get_args
@@ -11,10 +10,7 @@ from typing import get_args
 import numpy as np
 
 from mtid.config import DataConfig
-from mtid.convert.label_studio import DEFAULT_RATE
-from mtid.convert.options import Options
-from mtid.convert.sources import LABEL_STUDIO, MS_TCN, Format, read_labels, recognise
-from mtid.data.catalog import Catalog, Split
+from mtid.data.catalog import Catalog, UnusableVideo
 from mtid.data.dataset import read_windows
 from mtid.data.feature_files import FeatureFolder
 from mtid.data.layouts import read_catalog
@@ -26,12 +22,13 @@ from mtid.data.recordings import (
     read_description,
     steps_files,
 )
-from mtid.data.steps_csv import COLUMNS, ONLY_TASK, Row, steps_file
-from mtid.data.tables import read_table
+from mtid.labels.reader import ONLY_TASK, Format, Labels, Options, Row, Split, warn, warn_of
+from mtid.labels.sources import read_labels, recognise
+from mtid.labels.steps_csv import is_template, steps_file
 from mtid_runtime.core.atomic import check_output, publish, write_bytes
 from mtid_runtime.core.limits import MIN_HORIZON
 from mtid_runtime.core.progress import log, progress
-from mtid_runtime.errors import DataError, InputError, MtidWarning, OutputError
+from mtid_runtime.errors import DataError, InputError, OutputError
 
 
 def convert(source: str | Path, out: str | Path, options: Options | None = None) -> bool:
@@ -41,23 +38,24 @@ def convert(source: str | Path, out: str | Path, options: Options | None = None)
     """
     source, out, options = Path(source), Path(out), options or Options()
     kind, files = recognise(source, options)
-    folder = _features_folder(source if kind is MS_TCN else out, out, options)
+    folder = _features_folder(source if kind.has_features else out, out, options)
     copying = folder.resolve() != features_path(out).resolve()
     _check_out(source, out, folder if copying else None)
     features = FeatureFolder(folder)
     if options.features is not None and features.is_empty:
         raise InputError(f"--features {options.features} holds no .npy or .npz file.")
 
-    rows = read_labels(kind, files, options, features)
+    labels = read_labels(kind, files, options, features.videos)
+    _orient(features, labels, options, own=kind.has_features and options.features is None)
     if features.is_empty:
         description = Description(options.feature_fps or 1)
     else:
         description = _describe(kind, source, folder, options)
-    catalog = catalog_of(source, rows, features, description)
+    catalog = catalog_of(source, labels.rows, features, description)
     if not features.is_empty:
         _check_usable(catalog)
 
-    rows = [dataclasses.replace(row, video=features.video_name(row.video)) for row in rows]
+    rows = [dataclasses.replace(row, video=features.video_name(row.video)) for row in labels.rows]
     if out.exists():
         _write(out, rows, features, description, copying)
     else:
@@ -65,6 +63,17 @@ def convert(source: str | Path, out: str | Path, options: Options | None = None)
             _write(draft, rows, features, description, copying)
             check_output(out, lambda _: False, "a dataset of this conversion")
     return not features.is_empty
+
+
+def _orient(features: FeatureFolder, labels: Labels, options: Options, own: bool) -> None:
+    """Where every frame is labelled, their number shows which way time runs in the features."""
+    row_a_frame, uneven = own and options.feature_fps in (None, options.fps), []
+    for video, file in features.match(labels.frames).items():
+        with suppress(UnusableVideo):  # it is listed as skipped later
+            length = features.orient(file, frames := labels.frames[video], transposed=own)
+            if row_a_frame and abs(length - frames) > max(1, options.fps or 1):
+                uneven.append(f"{video}, with {frames} labels for {length} frames")
+    warn_of("The labels and the features differ in length, so times may be off", uneven)
 
 
 def _check_usable(catalog: Catalog) -> None:
@@ -95,7 +104,7 @@ def _check_out(source: Path, out: Path, copied: Path | None) -> None:
             raise OutputError(f"--out {out} is within {folder}, which is never changed.")
     check_output(out, Path.is_dir, "a folder")
     for path in steps_files(out):
-        if not _is_template(path):
+        if not is_template(path):
             raise OutputError(
                 f"{path} already has labels, so it was left alone. Move it away or choose "
                 "another --out."
@@ -107,16 +116,6 @@ def _check_out(source: Path, out: Path, copied: Path | None) -> None:
             f"{out} already has features or a dataset.json, so it was left alone. Choose another "
             f"--out, or use its own with --features {features_path(out)}."
         )
-
-
-def _is_template(path: Path) -> bool:
-    """Whether a `steps.csv` names videos and nothing more."""
-    try:
-        table = read_table(path, {name: name for name in COLUMNS}, ("task", "split"), "")
-    except DataError:
-        return False
-    filled = any(table.unused.values()) or any(any(cells[1:]) for _, cells in table.records)
-    return path.name == "steps.csv" and not filled
 
 
 def _holds_dataset(folder: Path) -> bool:
@@ -141,12 +140,11 @@ def _describe(kind: Format, source: Path, folder: Path, options: Options) -> Des
         description = Description()
     elif options.fps is not None:
         description = Description(options.fps)
-        if kind is LABEL_STUDIO and options.fps == DEFAULT_RATE:
-            warnings.warn(
-                "--fps 24 is also taken as the features' rows a second, but Label Studio counts 24 "
-                "frames whatever the video's own rate. Add --feature-fps with the true one.",
-                MtidWarning,
-                stacklevel=2,
+        if options.fps == kind.nominal_fps:
+            warn(
+                f"--fps {options.fps:g} is also taken as the features' rows a second, but "
+                f"{kind.name} counts that many frames whatever the video's own rate. Add "
+                "--feature-fps with the true one."
             )
     else:
         raise InputError(

@@ -1,24 +1,31 @@
 """MS-TCN's folders (Abu Farha and Gall, 2019): a label for every frame, in `groundTruth/`."""
 
-import warnings
-from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 
-from mtid.convert.options import Options, warn_of
-from mtid.data.catalog import Split, UnusableVideo
-from mtid.data.feature_files import FeatureFolder, read_rows, without_suffix
-from mtid.data.recordings import entries_named
-from mtid.data.steps_csv import Row
-from mtid.data.tables import clean_name
-from mtid.data.text_files import read_text
-from mtid_runtime.errors import DataError, InputError, MtidWarning
+from mtid.labels.folders import ending_in, entries_named, visible_files
+from mtid.labels.names import KnownVideos, clean_name, without_suffix
+from mtid.labels.reader import Format, Labels, Options, Row, Split, warn, warn_of, warn_of_unread
+from mtid.text_files import read_text
+from mtid_runtime.errors import DataError, InputError
 
 _NOT_STEPS = ("background", "sil")
 _SALADS_MARKERS = ("action_start", "action_end")
 
 
-def read_ms_tcn(files: list[Path], options: Options, features: FeatureFolder) -> list[Row]:
+def _find(source: Path) -> list[Path]:
+    for folder in entries_named(source, "groundtruth"):
+        if not (files := visible_files(folder, sorted(folder.glob("*")))):
+            raise InputError(f"{folder} holds no labels. Expected a text file for each video.")
+        chosen = ending_in(files, ".txt") or files
+        warn_of_unread(FORMAT, set(files) - set(chosen))
+        return chosen
+    if source.name.lower() == "groundtruth" and any(source.glob("*.txt")):
+        raise InputError(f"{source} is part of an MS-TCN folder. Give the folder that holds it.")
+    return []
+
+
+def _read(files: list[Path], options: Options, _: KnownVideos) -> Labels:
     root, fps = files[0].parents[1], options.fps
     if fps is None:
         raise InputError(
@@ -27,8 +34,7 @@ def read_ms_tcn(files: list[Path], options: Options, features: FeatureFolder) ->
     names = _read_mapping(root)
     videos = {clean_name(file.stem): file for file in files}
     splits = _read_splits(root, options.split, videos)
-    feature_files, rows, uneven = features.match(videos), [], []
-    row_a_frame = options.features is None and options.feature_fps in (None, fps)
+    rows, lengths = [], {}
     for video, file in videos.items():
         if splits and video not in splits:
             continue
@@ -43,22 +49,24 @@ def read_ms_tcn(files: list[Path], options: Options, features: FeatureFolder) ->
                 rows.append(
                     Row(file, f"line {numbers[0]}", video, "", step, *times, splits.get(video))
                 )
-        if video in feature_files:
-            with suppress(UnusableVideo):  # it is listed as skipped later
-                length = _orient(features, feature_files[video], frames, options.features is None)
-                if row_a_frame and abs(length - frames) > max(1, fps):
-                    uneven.append(f"{video}, with {frames} labels for {length} frames")
-    warn_of("The labels and the features differ in length, so times may be off", uneven)
+        lengths[video] = frames
     stepless = set(splits or videos) - {row.video for row in rows}
     warn_of("Left out, for want of steps", sorted(stepless))
     kept = {row.step for row in rows} - set(options.ignore)
     if markers := [name for name in _SALADS_MARKERS if name in kept]:
         flags = " ".join(f"--ignore {name}" for name in markers)
-        message = (
-            f"Labels for a video's start and end were kept as steps. To drop them, add {flags}."
-        )
-        warnings.warn(message, MtidWarning, stacklevel=2)
-    return rows
+        warn(f"Labels for a video's start and end were kept as steps. To drop them, add {flags}.")
+    return Labels(rows, frames=lengths)
+
+
+FORMAT = Format(
+    "MS-TCN folders",
+    "an MS-TCN folder with groundTruth/",
+    _read,
+    ("split",),
+    find=_find,
+    has_features=True,
+)
 
 
 def _lines(path: Path) -> list[tuple[int, str]]:
@@ -114,14 +122,3 @@ def _read_splits(root: Path, number: int | None, videos: dict[str, Path]) -> dic
     unlisted = [video for video in videos if video not in splits]
     warn_of(f"Left out, since no list of split {number} has them", unlisted)
     return splits
-
-
-def _orient(features: FeatureFolder, file: Path, frames: int, own: bool) -> int:
-    """The folder's own features are width × time, and others are not, unless the shape says so.
-
-    Returns their length in time.
-    """
-    down, across = (abs(length - frames) <= 0.02 * frames for length in read_rows(file).shape)
-    if own if down == across else across:
-        features.transposed.add(file)
-    return len(features.read(file))

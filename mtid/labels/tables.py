@@ -5,7 +5,6 @@ import datetime
 import io
 import re
 import sys
-import unicodedata
 import warnings
 import zipfile
 from collections import defaultdict
@@ -15,7 +14,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from mtid.data.text_files import check_size, read_text
+from mtid.labels.names import FORMULA_STARTS, clean_name, visible
+from mtid.text_files import check_size, read_text
 from mtid_runtime.core.extras import require
 from mtid_runtime.errors import DataError, MtidError
 
@@ -24,9 +24,6 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *WORKBOOK_SUFFIXES)
 
 _TITLE_LINES = 50
 _SAMPLE_VALUES = 10
-_FORMULA_STARTS = ("=", "+", "-", "@")
-# Control characters, direction overrides, and surrogates from undecodable file names.
-_INVISIBLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECONDS = re.compile(r"\s*[(\[](?:s|sec|seconds|mm:ss)[)\]]$")
 _OTHER_UNIT = re.compile(r"\s*[(\[](?:secs|ms|msec|milliseconds|frames?|h+:mm:ss|m:ss)[)\]]$")
 _TIME_LIKE = re.compile(r"\W*\d[\W\d]*(?:s|secs?|seconds?)?", re.IGNORECASE)
@@ -65,19 +62,6 @@ def read_table(
     return _read_csv(path, header)
 
 
-def clean_name(text: str) -> str:
-    """One spelling for names that look the same: composed accents and single spaces."""
-    name = " ".join(unicodedata.normalize("NFC", re.sub("[\ufeff\u200b]", "", text)).split())
-    return name[1:] if name[:1] == "'" and name[1:].startswith(_FORMULA_STARTS) else name
-
-
-def visible(text: str) -> str:
-    """A clean name, with a symbol for each character that a terminal or editor would act on."""
-    return _INVISIBLE.sub(
-        lambda found: chr(0x2400 + ord(found[0])) if found[0] < " " else "\ufffd", clean_name(text)
-    )
-
-
 def csv_bytes(rows: Iterable[Sequence[object]]) -> bytes:
     """A CSV file whose strings a spreadsheet shows as text, whichever separator it expects."""
     content = "".join(",".join(map(_csv_cell, row)) + "\n" for row in rows)
@@ -89,7 +73,7 @@ def _csv_cell(value: object) -> str:
     if not isinstance(value, str):
         return "" if value is None else str(value)
     text = visible(value)
-    if text.startswith(_FORMULA_STARTS):
+    if text.startswith(FORMULA_STARTS):
         text = "'" + text
     return '"' + text.replace('"', '""') + '"' if re.search('[",;|]', text) else text
 

@@ -1,1 +1,0 @@
-"""Turn labels from other tools into the recordings format."""
