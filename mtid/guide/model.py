@@ -1,7 +1,8 @@
 """The guide: a network that reads evidence from an observation, and what it knows of order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 
 from mtid_runtime.bundle.knowledge import Knowledge
 from mtid_runtime.core.arrays import Floats
-from mtid_runtime.core.observations import OBSERVATION_SECONDS, as_observation, as_queries
+from mtid_runtime.core.observations import OBSERVATION_SECONDS, as_queries
 from mtid_runtime.core.plan import Plan
+from mtid_runtime.core.vocabulary import task_id
 from mtid_runtime.routing.evidence import REGRESSED, SKETCH_WIDTH
 from mtid_runtime.routing.route import Route
 from mtid_runtime.routing.router import Router
@@ -123,7 +125,7 @@ class Guide(nn.Module):
 
     @cached_property
     def router(self) -> Router:
-        return Router(self.knowledge)
+        return Router(self.knowledge, self.evidence, self.observation_dim)
 
     def forward(self, observations: Tensor) -> Tensor:
         """Evidence (B, K) from unscaled observations (B, O), laid out as `Evidence` reads it."""
@@ -140,34 +142,17 @@ class Guide(nn.Module):
             [self(part.to(self.directions.device)).cpu().numpy() for part in parts]
         )
 
-    def route(
-        self,
-        start: ArrayLike,
-        goal: ArrayLike | str | None = None,
-        *,
-        length: int | None = None,
-        done: Sequence[str] | None = None,
-        avoid: Sequence[str] = (),
-        task: str | None = None,
-        top: int = 3,
-    ) -> Route:
-        """What `Planner.route` gives."""
-
-        def read(values: ArrayLike, name: str) -> Floats:
-            observation = as_observation(values, self.observation_dim, name)
-            return np.asarray(self.evidence(observation[None])[0])
-
-        target = goal if goal is None or isinstance(goal, str) else read(goal, "goal")
-        return self.router.route(
-            read(start, "start"), target, length=length, done=done, avoid=avoid, task=task, top=top
-        )
+    def route(self, start: ArrayLike, goal: ArrayLike | str | None = None, **options: Any) -> Route:
+        """What `Planner.route` gives for the same arguments."""
+        return self.router.route(start, self.router.queries.make(goal=goal, **options))
 
     def plan(
         self, starts: ArrayLike, goals: ArrayLike, horizon: int, task: str | None = None
     ) -> list[Plan]:
         """For each query, a route of `horizon` steps with each position's step probabilities."""
-        ends = (self.evidence(part) for part in as_queries(starts, goals, self.observation_dim))
-        return [self.router.plan(a, b, horizon, task) for a, b in zip(*ends, strict=True)]
+        start, goal = as_queries(starts, goals, self.observation_dim)
+        given = None if task is None else task_id(self.knowledge.tasks, task)
+        return self.router.plan(start, goal, [given] * len(start), horizon)
 
 
 def kernel(embedded: Tensor, landmarks: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
-"""The planner that a robot calls."""
+"""The planner that a robot calls: one facade over sampling, routing and vision."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,23 +12,16 @@ from numpy.typing import ArrayLike
 from mtid_runtime.backends.base import Backend
 from mtid_runtime.backends.choice import open_backend
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.core.arrays import Floats, Ints
+from mtid_runtime.core.arrays import Floats
 from mtid_runtime.core.limits import check_samples, check_seed
-from mtid_runtime.core.observations import (
-    as_noise,
-    as_observation,
-    as_queries,
-    warn_if_off_scale,
-)
-from mtid_runtime.core.plan import Alternative, Plan, best_steps, rank_plans
+from mtid_runtime.core.observations import as_noise, as_observation, as_queries, warn_if_off_scale
+from mtid_runtime.core.plan import Plan
 from mtid_runtime.core.vocabulary import task_id
-from mtid_runtime.errors import BundleError, InputError, PlanningError
+from mtid_runtime.errors import BundleError, InputError
 from mtid_runtime.routing.route import Route
 from mtid_runtime.routing.router import Router
-from mtid_runtime.sampling.noise import seeded_noise
+from mtid_runtime.sampling.sampler import Sampler
 from mtid_runtime.vision.observer import Observer
-
-_ROWS_PER_CALL = 256
 
 
 class Planner:
@@ -35,12 +29,17 @@ class Planner:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self.manifest = backend.manifest
+        self.manifest = manifest = backend.manifest
         self.backend: str = backend.name
         self.precision: str = backend.precision
         self.backend_reason = backend.reason
-        self._noise = lru_cache(maxsize=1)(seeded_noise)
-        self._router = Router(self.manifest.guide) if self.manifest.guide else None
+        self._sampler = Sampler(backend) if manifest.pipeline else None
+        self._router = None
+        if manifest.guide is not None:
+            network = partial(backend.apply, "guide")
+            self._router = Router(
+                manifest.guide, network, manifest.observation_dim, manifest.feature_rms
+            )
 
     @classmethod
     def load(
@@ -63,7 +62,7 @@ class Planner:
 
     @property
     def router(self) -> Router:
-        """The guide's search and names. Raises BundleError if the bundle has no guide."""
+        """Checks and answers queries for routes. Raises BundleError if the bundle has no guide."""
         if self._router is None:
             raise BundleError(
                 "This bundle has no guide, so it gives plans between two observations but no "
@@ -90,13 +89,11 @@ class Planner:
         names the steps so far, in order, and is None if they are unknown. No route holds a step
         of `avoid`.
         """
-        router, width = self.router, self.manifest.observation_dim
-        seen = {"start": as_observation(start, width, "start")}
-        if not (goal is None or isinstance(goal, str)):
-            seen["goal"] = as_observation(goal, width, "goal")
-        here, *there = self._evidence(seen)
-        target = goal if goal is None or isinstance(goal, str) else there[0]
-        return router.route(here, target, length=length, done=done, avoid=avoid, task=task, top=top)
+        router = self.router
+        query = router.queries.make(
+            goal=goal, length=length, done=done, avoid=avoid, task=task, top=top
+        )
+        return router.route(start, query)
 
     def plan(
         self,
@@ -147,11 +144,6 @@ class Planner:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _evidence(self, observations: dict[str, Floats]) -> Floats:
-        for name, observation in observations.items():
-            warn_if_off_scale(observation[None], self.manifest.feature_rms, f"the {name}")
-        return self._backend.apply("guide", np.stack(list(observations.values())))
-
     def _plan(
         self,
         start: Floats,
@@ -161,20 +153,23 @@ class Planner:
         samples: int,
         noise: ArrayLike | None,
     ) -> list[Plan]:
-        manifest = self.manifest
-        shape = (check_samples(samples), manifest.horizon, len(manifest.steps))
-        seed = check_seed(seed)
-        draws = self._noise(seed, *shape) if noise is None else as_noise(noise, len(start), *shape)
-        draws = np.broadcast_to(draws, (len(start), *shape)) if len(start) else draws
-        given = np.array([-1 if task is None else self._task_id(task) for task in tasks])
+        manifest, samples, seed = self.manifest, check_samples(samples), check_seed(seed)
+        shape = (len(start), samples, manifest.horizon, len(manifest.steps))
+        own_noise = None if noise is None else as_noise(noise, *shape)
+        given = [None if task is None else self._task_id(task) for task in tasks]
         warn_if_off_scale(start, manifest.feature_rms, "the start")
         warn_if_off_scale(goal, manifest.feature_rms, "the goal")
 
-        plans, size = [], max(1, _ROWS_PER_CALL // samples)
-        for first in range(0, len(start), size):
-            rows = slice(first, first + size)
-            plans += self._plan_rows(start[rows], goal[rows], draws[rows], given[rows])
-        return plans
+        if self._sampler is None:  # a guide alone
+            return self.router.plan(start, goal, given, manifest.horizon)
+        draws = self._sampler.noise(seed, samples) if own_noise is None else own_noise
+        plans = self._sampler.plan(start, goal, given, draws)
+        if self._router is None:
+            return plans
+        return [
+            dataclasses.replace(plan, familiar=familiar)
+            for plan, familiar in zip(plans, self._router.familiar(start, goal), strict=True)
+        ]
 
     def _task_id(self, name: object) -> int:
         task = task_id(self.manifest.tasks, name)
@@ -184,42 +179,3 @@ class Planner:
                 "Leave the task out, or train with videos of it."
             )
         return task
-
-    def _plan_rows(self, start: Floats, goal: Floats, noise: Floats, given: Ints) -> list[Plan]:
-        manifest, router = self.manifest, self._router
-        familiar: Sequence[bool | None] = [None] * len(start)
-        if router is not None:
-            evidence = self._backend.apply("guide", np.concatenate([start, goal]))
-            pairs = list(zip(*np.split(evidence, 2), strict=True))
-            if not manifest.pipeline:
-                names = (None if task < 0 else manifest.tasks[task] for task in given)
-                return [router.plan(a, b, manifest.horizon, next(names)) for a, b in pairs]
-            familiar = [router.familiar(*pair) for pair in pairs]
-        logits, scores = self._backend.run(start, goal, noise, given)
-        return [
-            self._decode(scores[i], None if logits is None else logits[i].copy(), task, familiar[i])
-            for i, task in enumerate(given.tolist())
-        ]
-
-    def _decode(
-        self, scores: Floats, logits: Floats | None, given: int, familiar: bool | None
-    ) -> Plan:
-        """One query's plan from its samples' scores, (samples, T, A)."""
-        if not (np.isfinite(scores).all() and (logits is None or np.isfinite(logits).all())):
-            advice = ", or plan with precision fp32" if self.precision != "fp32" else ""
-            raise PlanningError(
-                "The scores are not finite, so there is no plan. "
-                f"Check the features' scale{advice}."
-            )
-        allowed = self.manifest.task_mask[given] if given >= 0 else ()
-        names, ranked = self.manifest.steps, rank_plans(best_steps(scores, allowed))
-        alternatives = [
-            Alternative([names[i] for i in plan.step_ids], list(plan.step_ids), plan.share)
-            for plan in ranked
-        ]
-        task = None
-        if logits is not None:
-            task = self.manifest.tasks[given if given >= 0 else int(logits.argmax())]
-        best, best_scores = alternatives[0], scores[ranked[0].first_sample].copy()
-        steps, ids = list(best.steps), list(best.step_ids)
-        return Plan(task, steps, ids, best_scores, logits, alternatives, familiar)

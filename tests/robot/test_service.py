@@ -2,6 +2,7 @@
 
 import base64
 import http.client
+import inspect
 import json
 import re
 import shutil
@@ -30,6 +31,7 @@ from mtid_runtime.report import as_json
 from mtid_runtime.robot.service import gate, routes
 from mtid_runtime.robot.service.server import bind, create_server, read_token
 from mtid_runtime.robot.session import Session
+from mtid_runtime.routing.query import RouteQuery, Run
 from tests.robot.blocks import STEPS, TASK, picture_file, running, stretches
 from tests.videos import plain
 from tests.waiting import wait_for
@@ -103,6 +105,16 @@ def test_replies_are_what_mtid_plan_prints(client, diffusion, bundle, blocks_bun
     asked = ("--goal-step", STEPS[2], "--done", STEPS[0], "--avoid", STEPS[1])
     printed = cli("mtid-plan", blocks_bundle.root, *flags, *asked)
     assert client.post("/route", json=route).json() == printed.json
+
+
+def test_python_and_http_take_the_arguments_of_one_query(client):
+    schemas = client.get("/openapi.json").json()["components"]["schemas"]
+    defaults = vars(RouteQuery())
+    _, start, *others = inspect.signature(Planner.route).parameters.values()
+    assert {argument.name: argument.default for argument in others} == defaults
+    assert set(schemas["RouteRequest"]["properties"]) == {start.name, *defaults}
+    assert schemas["RouteRequest"]["required"] == [start.name]
+    assert set(schemas["SessionSettings"]["properties"]) == set(vars(Run()))
 
 
 def test_pictures_are_observations(client, planner):

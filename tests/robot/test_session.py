@@ -67,6 +67,16 @@ def test_a_refused_change_changes_nothing(planner):
             session.mark_done(STEPS[0])
 
 
+def test_a_run_keeps_its_own_goal_and_takes_only_what_lasts(planner):
+    with Session(planner) as session:
+        session.update(goal=(goal := np.ones(24, np.float32)), avoid=[f" {STEPS[0]}", STEPS[0]])
+        goal[:] = 0
+        assert session.progress.goal.all() and session.progress.avoid == (STEPS[0],)
+        for name in ("length", "gaol"):
+            with pytest.raises(TypeError, match=name):
+                session.update(**{name: 3})
+
+
 def test_no_step_is_lost_between_threads(planner):
     with Session(planner) as session, ThreadPoolExecutor(4) as pool:
         list(pool.map(session.mark_done, STEPS * 40))

@@ -66,7 +66,7 @@ def test_features_far_from_zero_make_faint_ones_unfamiliar(kitchen, tmp_path):
     guide = fit_guide(dataset, dataclasses.replace(SMALL, components=16, landmarks=256))
     faint = np.vstack([np.zeros(96), stream.normal(size=(20, 96))])
     known, strange = (
-        np.mean([guide.router.familiar(values) for values in guide.evidence(observations)])
+        np.mean(guide.router.familiar(observations, observations))
         for observations in (dataset.windows["test"].start, faint)
     )
     assert known >= 0.9 and strange == 0

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from mtid.guide.model import Guide
 from mtid_export.engines.build import build_engines
 from mtid_runtime import MtidWarning, Planner
 from mtid_runtime.backends.choice import open_backend
 from mtid_runtime.backends.selftest import run_selftest
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.errors import BundleError, InputError, NoRouteError, PlanningError
-from mtid_runtime.routing.router import Router
 from tests.factories import copy_of
 
 
@@ -21,6 +21,10 @@ def assert_alike(first, second):
     assert (first.task, first.steps, first.familiar) == (second.task, second.steps, second.familiar)
     assert first.confidence == pytest.approx(second.confidence, abs=1e-3)
     assert first.next_confidence == pytest.approx(second.next_confidence, abs=1e-3)
+
+
+def knowing(guide, **changes):
+    return Guide.restore(dataclasses.replace(guide.knowledge, **changes), guide.state_dict())
 
 
 def test_a_route_is_all_that_is_left(router, takes):
@@ -147,6 +151,9 @@ def test_a_history_with_mistakes_gets_a_sensible_route(router, tea, done):
         ({"done": "stir"}, r"done must be a list of step names, such as \['stir'\]"),
         ({"avoid": "stir"}, "avoid must be a list"),
         ({"done": {"stir"}}, "not a set"),
+        ({"done": {"stir": False}}, "not a dict"),
+        ({"avoid": None}, "avoid must be a list"),
+        ({"avoid": itertools.repeat("stir")}, "limit is 10,000"),
         ({"done": [3]}, "done takes names of steps, not 3"),
         ({"done": ["stir"] * 10_001}, "limit is 10,000"),
         ({"length": 0}, "length .* 1 to 64"),
@@ -177,8 +184,8 @@ def test_constraints_that_nothing_can_meet_are_named(router, tea):
 
 def test_a_task_without_training_videos_has_no_route(guide, tea):
     known = guide.knowledge
-    without = Router(dataclasses.replace(known, sequences=((), *known.sequences[1:])))
-    start = guide.evidence(tea.starts[:1])[0]
+    without = knowing(guide, sequences=((), *known.sequences[1:]))
+    start = tea.starts[0]
     assert without.route(start).task != known.tasks[0]
     with pytest.raises(NoRouteError, match="no training video shows"):
         without.route(start, task=known.tasks[0])
@@ -186,9 +193,9 @@ def test_a_task_without_training_videos_has_no_route(guide, tea):
 
 def test_a_name_that_two_tasks_use_means_the_step_of_the_task_at_hand(guide, takes):
     names = tuple("finish" if name in ("stir", "serve") else name for name in guide.knowledge.steps)
-    router = Router(dataclasses.replace(guide.knowledge, steps=names))
+    router = knowing(guide, steps=names)
     for take in (take for take in takes if take.task != "Repot a plant"):
-        start = guide.evidence(take.starts[3:4])[0]
+        start = take.starts[3]
         route = router.route(start, "finish", done=take.steps[:3])
         assert route.step_ids[-1] == guide.knowledge.steps.index(take.steps[-1])
         assert "finish" not in router.route(start, avoid=["finish"]).steps
@@ -248,6 +255,22 @@ def test_a_guide_alone_answers_plan_with_a_route(router, takes):
         assert router.manifest.tasks[plan.task_logits.argmax()] == take.task
         other = router.plan(take.starts[1], take.goals[3], seed=9, samples=4)
         np.testing.assert_allclose(other.scores, plan.scores, atol=1e-4)
+
+
+def test_a_long_batch_keeps_each_querys_task_and_familiarity(router, tea, monkeypatch):
+    monkeypatch.setattr("mtid_runtime.routing.router._PAIRS_PER_CALL", 2)
+    noise = np.random.default_rng(0).normal(0, router.manifest.feature_rms, 96).astype(np.float32)
+    starts, goals = tea.starts[:5].copy(), tea.goals[1:6].copy()
+    starts[1] = goals[4] = noise
+    tasks = [None, "Make coffee", None, "Repot a plant", "Make tea"]
+    plans = router.plan_batch(starts, goals, task=tasks)
+    alone = [
+        router.plan(*query[:2], task=query[2]) for query in zip(starts, goals, tasks, strict=True)
+    ]
+    assert [(p.task, p.steps) for p in plans] == [(p.task, p.steps) for p in alone]
+    assert router.router.familiar(starts, goals) == [p.familiar for p in alone]
+    assert [p.familiar for p in plans] == [p.familiar for p in alone]
+    assert plans[0].familiar and not (plans[1].familiar or plans[4].familiar)
 
 
 def test_a_bundle_without_a_guide_says_how_to_get_one(bundle):

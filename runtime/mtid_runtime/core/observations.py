@@ -68,8 +68,8 @@ def warn_if_off_scale(observations: Floats, training_rms: float | None, name: st
     """Warn if the size of any of (queries, O) is far from that of the training features."""
     if not training_rms or not len(observations):
         return
-    squares = np.einsum("ij,ij->i", observations, observations, dtype=np.float64)
-    for extreme in (squares.max(), squares.min()):
+    squares = np.einsum("ij,ij->i", observations, observations, dtype=np.float64).tolist()
+    for extreme in (max(squares), min(squares)):
         ratio = (extreme / observations.shape[1]) ** 0.5 / training_rms
         if not 1 / SCALE_TOLERANCE <= ratio <= SCALE_TOLERANCE:
             warnings.warn(
@@ -109,8 +109,9 @@ def _numbers(values: ArrayLike, name: str, path_advice: str = "") -> Array:
 
 
 def _finite(array: Array, name: str) -> Floats:
-    with np.errstate(over="ignore"):
-        result = np.ascontiguousarray(array, np.float32)
-    if not np.isfinite(result).all():
+    if array.dtype != np.float32:
+        with np.errstate(over="ignore"):
+            array = array.astype(np.float32)
+    if not np.isfinite(array).all():
         raise InputError(f"{name} holds NaN or infinity; every value must be finite in float32.")
-    return result
+    return np.ascontiguousarray(array)

@@ -45,16 +45,19 @@ class StepNames:
     """Finds the steps that a user named. A benchmark may give several steps one name."""
 
     def __init__(self, steps: Sequence[str]) -> None:
-        self._ids: dict[str, list[int]] = {}
+        self.ids: dict[str, list[int]] = {}
         for index, name in enumerate(steps):
-            self._ids.setdefault(name, []).append(index)
-        self.ambiguous = len(self._ids) < len(steps)
+            self.ids.setdefault(name, []).append(index)
+        self.ambiguous = len(self.ids) < len(steps)
 
-    def ids(self, name: object, argument: str) -> list[int]:
+    def spelling(self, name: object, argument: str) -> str:
+        """The name as it is in `ids`."""
         if not isinstance(name, str):
             raise InputError(f"{argument} takes names of steps, not {reprlib.repr(name)}.")
-        if ids := self._ids.get(name) or self._ids.get(unicodedata.normalize("NFC", name).strip()):
-            return ids
+        if name in self.ids:
+            return str(name)  # it may be NumPy's
+        if (tidy := unicodedata.normalize("NFC", name).strip()) in self.ids:
+            return tidy
         shown = name[:200]
-        nearest = ", ".join(map(repr, difflib.get_close_matches(shown, self._ids, 3, 0)))
+        nearest = ", ".join(map(repr, difflib.get_close_matches(shown, self.ids, 3, 0)))
         raise InputError(f"Unknown step {shown!r} in {argument}. The closest steps: {nearest}.")

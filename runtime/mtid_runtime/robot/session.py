@@ -1,41 +1,24 @@
 """One run of a task on a robot: its camera, its goal, and the steps done and ruled out."""
 
-import dataclasses
 import threading
 import time
-from collections.abc import Callable, Iterable, Set
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 
 from mtid_runtime.core.arrays import Floats
-from mtid_runtime.core.observations import as_observation
-from mtid_runtime.core.vocabulary import task_id
 from mtid_runtime.errors import CameraError, InputError
 from mtid_runtime.planner import Planner
+from mtid_runtime.routing.query import Run
 from mtid_runtime.routing.route import Route
-from mtid_runtime.routing.router import MAX_NAMES
 from mtid_runtime.vision.rolling import MAX_GAP, RollingBuffer
 
 MAX_AGE = 2.0
 MAX_FRAME_PIXELS = 10_000_000  # for frames that arrive compressed; 4K has 8.3 million
+NEW_RUN = Run(done=())
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, eq=False)
-class Progress:
-    """The arguments of `Planner.route` that last from one route to the next."""
-
-    goal: str | Floats | None = None
-    task: str | None = None
-    done: tuple[str, ...] | None = ()
-    avoid: tuple[str, ...] = ()
-
-    def to_json(self) -> dict[str, Any]:
-        goal = self.goal if isinstance(self.goal, str | None) else self.goal.tolist()
-        return vars(self) | {"goal": goal}
 
 
 class Session:
@@ -47,7 +30,7 @@ class Session:
     def __init__(
         self, planner: Planner, *, max_age: float | None = MAX_AGE, max_gap: float | None = MAX_GAP
     ) -> None:
-        self.planner, self.progress = planner, Progress()
+        self.planner, self.progress = planner, NEW_RUN
         self._lock = threading.RLock()
         self._camera = None
         if planner.manifest.encoder is not None:
@@ -81,12 +64,12 @@ class Session:
     def update(self, **changes: Any) -> None:
         """Replace any of `goal`, `task`, `done` and `avoid`, given as to `Planner.route`."""
         with self._lock:
-            self.progress = self._checked(dataclasses.replace(self.progress, **changes))
+            self.progress = self.planner.router.queries.change(self.progress, **changes)
 
     def reset(self, **settings: Any) -> None:
         """Begin a run in which nothing is done or avoided, unless `settings` say otherwise."""
         with self._lock:
-            self.progress = self._checked(Progress(**settings))
+            self.progress = self.planner.router.queries.change(NEW_RUN, **settings)
 
     def route(
         self, start: ArrayLike | None = None, *, length: int | None = None, top: int = 3
@@ -94,7 +77,8 @@ class Session:
         """The route from `start`, or from the camera's scene."""
         if start is None:
             return self.from_camera(lambda scene: self.route(scene, length=length, top=top))
-        return self.planner.route(start, length=length, top=top, **vars(self.progress))
+        router = self.planner.router
+        return router.route(start, router.queries.make(self.progress, length=length, top=top))
 
     def from_camera(self, ask: Callable[[Floats], T]) -> T:
         """What `ask` makes of the camera's scene, provided that the scene is still fresh then."""
@@ -120,26 +104,3 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _checked(self, progress: Progress) -> Progress:
-        router, goal, task = self.planner.router, progress.goal, progress.task
-        if isinstance(goal, str):
-            (goal,) = self._names([goal], "goal")
-        elif goal is not None:
-            goal = as_observation(goal, self.planner.manifest.observation_dim, "goal").copy()
-        if task is not None:
-            task_id(router.knowledge.tasks, task)
-        done = None if progress.done is None else self._names(progress.done, "done")
-        return Progress(
-            goal, task, done, tuple(dict.fromkeys(self._names(progress.avoid, "avoid")))
-        )
-
-    def _names(self, names: Iterable[str], argument: str) -> tuple[str, ...]:
-        if isinstance(names, str) or not isinstance(names, Iterable):
-            raise InputError(f"{argument} must be a list of steps' names, not {names!r}.")
-        if argument == "done" and isinstance(names, Set):
-            raise InputError("done must list the steps in order, which a set does not keep.")
-        router, given = self.planner.router, tuple(names)
-        if len(given) > MAX_NAMES:
-            raise InputError(f"{argument} may hold {MAX_NAMES:,} steps. Reset between runs.")
-        return tuple(router.knowledge.steps[router.names.ids(name, argument)[0]] for name in given)

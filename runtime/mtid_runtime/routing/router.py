@@ -1,100 +1,134 @@
-"""Routes and plans from evidence, with names. The runtime and the PyTorch guide both use it."""
+"""Routes from observations and names. The runtime and the PyTorch guide both use it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from mtid_runtime.bundle.knowledge import Knowledge
 from mtid_runtime.core.arrays import Floats
-from mtid_runtime.core.limits import check_range
+from mtid_runtime.core.observations import as_observation, warn_if_off_scale
 from mtid_runtime.core.plan import Alternative, Plan
-from mtid_runtime.core.vocabulary import StepNames, task_id
-from mtid_runtime.errors import InputError, NoRouteError, PlanningError
+from mtid_runtime.core.vocabulary import StepNames
+from mtid_runtime.errors import NoRouteError, PlanningError
 from mtid_runtime.routing.confidence import Candidate, candidates, confidences
 from mtid_runtime.routing.evidence import Evidence
 from mtid_runtime.routing.order import Order
+from mtid_runtime.routing.query import QueryMaker, RouteQuery
 from mtid_runtime.routing.route import Route, RouteAlternative
 from mtid_runtime.routing.scoring import Query, Scoring
-from mtid_runtime.routing.search import MAX_LENGTH, Result
+from mtid_runtime.routing.search import Result
 
-MAX_TOP = 100
-MAX_NAMES = 10_000  # in `done`, and in `avoid`
 _PLAN_ALTERNATIVES = 3
+_PAIRS_PER_CALL = 256
 
 
 class Router:
-    """Evidence is the guide's output for one observation, (K,). Threads may share a router."""
+    """`network` is the guide's: observations (B, O) to evidence (B, E). Threads may share one."""
 
-    def __init__(self, knowledge: Knowledge) -> None:
-        self.knowledge = knowledge
-        self.scoring = Scoring(Order(knowledge.sequences, len(knowledge.steps)), knowledge.weights)
-        self.names = StepNames(knowledge.steps)
-
-    def route(
+    def __init__(
         self,
-        start: Floats,
-        goal: Floats | str | None = None,
-        *,
-        length: int | None = None,
-        done: Sequence[str] | None = None,
-        avoid: Sequence[str] = (),
-        task: str | None = None,
-        top: int = 3,
-    ) -> Route:
-        """`Planner.route`, with evidence in place of observations."""
-        given = None if task is None else task_id(self.knowledge.tasks, task)
-        done_ids = None if done is None else self._spellings("done", done)
-        avoid_ids = [i for ids in self._spellings("avoid", avoid) for i in ids]
-        # Two tasks of a benchmark may each have a step of one name.
-        own = self._likeliest_steps(start, done_ids or [], given)
-        target: Evidence | int | None = None
-        if isinstance(goal, str):
-            target = max(self.names.ids(goal, "goal"), key=own.__getitem__)
-        elif goal is not None:
-            target = self.read(goal)
-        query = Query(
-            self.read(start),
-            target,
-            None if length is None else check_range("length", length, 1, MAX_LENGTH),
-            None if done_ids is None else [max(ids, key=own.__getitem__) for ids in done_ids],
-            avoid_ids,
-            given,
-        )
-        return self.answer(query, check_range("top", top, 1, MAX_TOP))
+        knowledge: Knowledge,
+        network: Callable[[Floats], Floats],
+        observation_dim: int,
+        feature_rms: float | None = None,
+    ) -> None:
+        self.knowledge, self._network = knowledge, network
+        self._width, self._feature_rms = observation_dim, feature_rms
+        self._names = StepNames(knowledge.steps)
+        self.queries = QueryMaker(knowledge.tasks, self._names, observation_dim)
+        self.scoring = Scoring(Order(knowledge.sequences, len(knowledge.steps)), knowledge.weights)
+
+    def route(self, start: ArrayLike, query: RouteQuery) -> Route:
+        """The route from an observation, for a query that `queries` made."""
+        seen = {"the start": as_observation(start, self._width, "start")}
+        if isinstance(query.goal, np.ndarray):
+            seen["the goal"] = query.goal
+        for name, observation in seen.items():
+            warn_if_off_scale(observation[None], self._feature_rms, name)
+        evidence = map(self.read, self._network(np.array(list(seen.values()))))
+        return self.answer(self._in_ids(query, *evidence), query.top)
 
     def answer(self, query: Query, top: int = 3) -> Route:
-        """The route for a query in ids."""
+        """The route for a query in ids and evidence."""
         return self._route(query, self._search(query, top)[0])
 
-    def plan(self, start: Floats, goal: Floats, horizon: int, task: str | None = None) -> Plan:
-        """A route of `horizon` steps. Its `scores` are each position's step probabilities."""
-        given = None if task is None else task_id(self.knowledge.tasks, task)
-        ends = self.read(start), self.read(goal)
-        query = Query(*ends, horizon, task=given)
-        ranked, result = self._search(query, _PLAN_ALTERNATIVES)
-        route = self._route(query, ranked)
-        scores = (result.positions[:, :-1] / result.total).astype(np.float32)
-        logits = self.scoring.task_logits(Query(*ends), np.zeros(len(self.knowledge.tasks)))
-        logits = np.maximum(logits - np.logaddexp.reduce(logits), -100).astype(np.float32)
-        others = [Alternative(a.steps, a.step_ids, a.confidence) for a in route.alternatives]
-        return Plan(route.task, route.steps, route.step_ids, scores, logits, others, route.familiar)
+    def plan(
+        self, starts: Floats, goals: Floats, tasks: Sequence[int | None], horizon: int
+    ) -> list[Plan]:
+        """For each pair of (queries, O), its route of `horizon` steps, as a plan."""
+        pairs = (pair for ends in self._paired(starts, goals) for pair in zip(*ends, strict=True))
+        return [
+            self._plan(Query(self.read(start), self.read(goal), horizon, task=task))
+            for (start, goal), task in zip(pairs, tasks, strict=True)
+        ]
+
+    def familiar(self, starts: Floats, goals: Floats) -> list[bool]:
+        """For each pair of (queries, O), whether both ends are like the training data."""
+        verdicts: list[bool] = []
+        for ends in self._paired(starts, goals):
+            evidence = Evidence.split(ends, len(self.knowledge.steps))
+            verdicts += self._familiar(evidence).all(axis=0).tolist()
+        return verdicts
 
     def read(self, values: Floats) -> Evidence:
+        """The network's output for one observation, (E,), part by part."""
         if not np.isfinite(values).all():
             raise PlanningError("The guide's evidence is not finite. Check the features' scale.")
         return Evidence.split(values, len(self.knowledge.steps))
 
-    def familiar(self, *evidence: Floats) -> bool:
-        """Whether all these observations are like the training data."""
-        return self._familiar(*(Evidence.split(one, len(self.knowledge.steps)) for one in evidence))
+    def _paired(self, starts: Floats, goals: Floats) -> Iterator[Floats]:
+        """The network's output for some starts and their goals, (2, queries, E), part by part."""
+        for first in range(0, len(starts), _PAIRS_PER_CALL):
+            rows = slice(first, first + _PAIRS_PER_CALL)
+            values = self._network(np.concatenate([starts[rows], goals[rows]]))
+            yield values.reshape(2, -1, values.shape[1])
 
-    def _familiar(self, *observations: Evidence | int | None) -> bool:
+    def _familiar(self, seen: Evidence) -> NDArray[np.bool_]:
         low, high = self.knowledge.log_sizes
-        return all(
-            (one.likeness >= self.knowledge.min_likeness).all() and low <= one.log_size <= high
-            for one in observations
-            if isinstance(one, Evidence)
+        familiar: NDArray[np.bool_] = (seen.likeness >= self.knowledge.min_likeness).all(axis=-1)
+        return familiar & (low <= seen.log_size) & (seen.log_size <= high)
+
+    def _in_ids(self, query: RouteQuery, start: Evidence, goal: Evidence | None = None) -> Query:
+        task = None if query.task is None else self.knowledge.tasks.index(query.task)
+        id_of = self._step_finder(start, query.done or (), task)
+        return Query(
+            start,
+            id_of(query.goal) if isinstance(query.goal, str) else goal,
+            query.length,
+            None if query.done is None else [id_of(name) for name in query.done],
+            [step for name in query.avoid for step in self._names.ids[name]],
+            task,
         )
+
+    def _step_finder(
+        self, start: Evidence, done: Sequence[str], task: int | None
+    ) -> Callable[[str], int]:
+        """Two tasks of a benchmark may each have a step of one name. The likelier task's is meant.
+
+        Tasks rank by being given, then by the names done, and then by sight.
+        """
+        ids = self._names.ids
+        if not self._names.ambiguous:
+            return lambda name: ids[name][0]
+        has = self.scoring.order.slots > 0
+        ranks = 1.5 + start.tasks[1].astype(float) / 10
+        ranks += sum(has[:, ids[name]].any(axis=1) for name in done)
+        if task is not None:
+            ranks[task] = ranks.max() + 1
+        of_step = (has * ranks[:, None]).max(axis=0)
+        return lambda name: max(ids[name], key=of_step.__getitem__)
+
+    def _plan(self, query: Query) -> Plan:
+        """Its `scores` are each position's step probabilities."""
+        ranked, result = self._search(query, _PLAN_ALTERNATIVES)
+        route = self._route(query, ranked)
+        scores = (result.positions[:, :-1] / result.total).astype(np.float32)
+        no_history = np.zeros(len(self.knowledge.tasks))
+        logits = self.scoring.task_logits(Query(query.start, query.goal), no_history)
+        logits = np.maximum(logits - np.logaddexp.reduce(logits), -100).astype(np.float32)
+        others = [Alternative(a.steps, a.step_ids, a.confidence) for a in route.alternatives]
+        return Plan(route.task, route.steps, route.step_ids, scores, logits, others, route.familiar)
 
     def _search(self, query: Query, top: int) -> tuple[list[Candidate], Result]:
         if found := candidates(self.scoring, query, top):
@@ -118,6 +152,7 @@ class Router:
             for one, chance in zip(ranked, chances, strict=True)
         ]
         best = alternatives[0]
+        seen = [end for end in (query.start, query.goal) if isinstance(end, Evidence)]
         return Route(
             task=self.knowledge.tasks[ranked[0].task],
             steps=list(best.steps),
@@ -125,30 +160,6 @@ class Router:
             finished=not best.steps,
             confidence=best.confidence,
             next_confidence=next_chance,
-            familiar=self._familiar(query.start, query.goal),
+            familiar=all(map(self._familiar, seen)),
             alternatives=alternatives,
         )
-
-    def _spellings(self, argument: str, names: object) -> list[list[int]]:
-        """For each name, the ids of all steps that have it."""
-        kinds = (list, tuple, np.ndarray, Sequence, *((set, frozenset) * (argument == "avoid")))
-        if isinstance(names, str | bytes) or not isinstance(names, kinds):
-            example = f", such as [{names!r}]" if isinstance(names, str) else ""
-            raise InputError(
-                f"{argument} must be a list of step names{example}, not a {type(names).__name__}."
-            )
-        if len(names) > MAX_NAMES:
-            raise InputError(f"{argument} has {len(names):,} names; the limit is {MAX_NAMES:,}.")
-        return [self.names.ids(name, argument) for name in names]
-
-    def _likeliest_steps(self, start: Floats, done: list[list[int]], task: int | None) -> Floats:
-        """A rank for each step id: that of its best task, by the names done and then by sight."""
-        order = self.scoring.order
-        if not self.names.ambiguous:
-            return np.zeros(len(self.knowledge.steps))
-        has = order.slots > 0
-        ranks = 1.5 + self.read(start).tasks[1].astype(float) / 10
-        ranks += sum(has[:, ids].any(axis=1) for ids in done)
-        if task is not None:
-            ranks[task] = ranks.max() + 1
-        return np.asarray((has * ranks[:, None]).max(axis=0))

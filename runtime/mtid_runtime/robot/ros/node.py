@@ -20,7 +20,7 @@ from mtid_runtime.errors import CameraError, InputError, MtidError
 from mtid_runtime.planner import Planner
 from mtid_runtime.report import as_json
 from mtid_runtime.robot.ros.images import image_pixels
-from mtid_runtime.robot.session import MAX_AGE, MAX_FRAME_PIXELS, Session
+from mtid_runtime.robot.session import MAX_AGE, MAX_FRAME_PIXELS, NEW_RUN, Session
 from mtid_runtime.routing.route import Route
 from mtid_runtime.vision.pictures import decode_picture
 
@@ -35,7 +35,7 @@ _FIXED = {
     "goal_picture": ("", "A picture file of the goal, used while `goal` is empty."),
     "familiar_only": (False, "Publish no next step from an unfamiliar scene."),
 }
-_RUN = {
+_RUN = {  # one for each field of a `Run`
     "goal": ("", "The name of the last step; empty for the end of the task."),
     "task": ("", "The task; empty to have it recognised."),
     "done": ("", "The names of the steps that are done when a run begins."),
@@ -116,7 +116,7 @@ class RouteNode:
         """A parameter as `Session` takes it. YAML reads a name such as 12 as a number."""
         items = [value] if isinstance(value, str | int | float | None) else list(value)
         names = [str(item) for item in items if item not in ("", None)]
-        if name in ("done", "avoid"):
+        if isinstance(getattr(NEW_RUN, name), tuple):
             return names
         if len(names) > 1:
             raise InputError(f"{name} must be one name, not {names}.")

@@ -163,7 +163,9 @@ class _Service:
 
     async def progress(self) -> Response:
         """The goal, task and history that /session/route uses."""
-        return reply(self._session.progress.to_json())
+        run = self._session.progress
+        goal = run.goal if isinstance(run.goal, str | None) else run.goal.tolist()
+        return reply(vars(run) | {"goal": goal})
 
     async def reset(self, body: SessionSettings) -> Response:
         """Begin a run. An empty object means no goal, and nothing done or avoided."""

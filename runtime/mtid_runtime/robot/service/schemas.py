@@ -1,4 +1,7 @@
-"""The service's requests and replies. Their docstrings become its OpenAPI description."""
+"""The service's requests and replies. Their docstrings become its OpenAPI description.
+
+A request gives only the JSON form of its arguments. What they may hold is for the planner to check.
+"""
 
 import codecs
 from dataclasses import dataclass, field
@@ -8,9 +11,11 @@ from pydantic import Field, StrictFloat, StrictInt, WrapValidator
 from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 
+from mtid_runtime.core.plan import Alternative
 from mtid_runtime.core.records import Record, field_schemas, from_plain
 from mtid_runtime.errors import InputError
-from mtid_runtime.routing.router import MAX_NAMES
+from mtid_runtime.routing.query import MAX_NAMES, RouteQuery
+from mtid_runtime.routing.route import Route
 
 MAX_SAMPLES = 1_000
 MAX_PICTURE_PIXELS = 64_000_000
@@ -68,6 +73,7 @@ class Picture(Record):
 
 
 _SCENE = 'a list of numbers, or {"picture": BASE64}'
+_GOAL = "An observation; a picture; the name of the last step; or null, for the end of the task."
 Scene = Numbers | Picture
 Start = Annotated[Scene | Literal["camera"], _expected(f'"camera", {_SCENE}')]
 Goal = Annotated[Scene | Name | None, _expected(f"a step's name, {_SCENE}")]
@@ -86,22 +92,8 @@ class PlanRequest(Record):
 
 
 @dataclass(frozen=True)
-class RouteRequest(Record):
-    start: Start
-    """An observation; a picture; or "camera", for the last three seconds sent to /frames."""
-    goal: Goal = None
-    """An observation; a picture; the name of the last step; or null, for the end of the task."""
-    length: StrictInt | None = None
-    done: Names | None = None
-    """The steps so far, in order. Null means that the history is unknown."""
-    avoid: Names = field(default_factory=list)
-    task: Name | None = None
-    top: StrictInt = 3
-
-
-@dataclass(frozen=True)
 class SessionSettings(Record):
-    goal: Goal = None
+    goal: Annotated[Goal, Field(description=_GOAL)] = None
     task: Name | None = None
     done: Names | None = field(default_factory=list)
     avoid: Names = field(default_factory=list)
@@ -111,7 +103,15 @@ class SessionSettings(Record):
 class SessionRouteRequest(Record):
     start: Start = "camera"
     length: StrictInt | None = None
-    top: StrictInt = 3
+    top: StrictInt = RouteQuery.top
+
+
+@dataclass(frozen=True)
+class RouteRequest(SessionSettings, SessionRouteRequest):
+    start: Start = field()  # has no default here
+    """An observation; a picture; or "camera", for the last three seconds sent to /frames."""
+    done: Names | None = None
+    """The steps so far, in order. Null means that the history is unknown."""
 
 
 @dataclass(frozen=True)
@@ -159,23 +159,14 @@ class Model(Record):
 
 
 @dataclass(frozen=True)
-class _Steps(Record):
+class PlanAlternative(Alternative, Record):
+    pass
+
+
+@dataclass(frozen=True)
+class PlanReply(Record):
     steps: list[str]
     step_ids: list[int]
-
-
-@dataclass(frozen=True)
-class PlanAlternative(_Steps):
-    share: float
-
-
-@dataclass(frozen=True)
-class RouteAlternative(_Steps):
-    confidence: float
-
-
-@dataclass(frozen=True)
-class PlanReply(_Steps):
     task: str | None
     familiar: bool | None
     alternatives: list[PlanAlternative]
@@ -184,12 +175,6 @@ class PlanReply(_Steps):
 
 
 @dataclass(frozen=True)
-class RouteReply(_Steps):
-    task: str | None
-    finished: bool
-    confidence: float
-    next_confidence: float
-    familiar: bool
-    alternatives: list[RouteAlternative]
+class RouteReply(Route, Record):
     backend: str
     precision: str
