@@ -13,14 +13,14 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from itertools import cycle, islice
+from itertools import cycle
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, NamedTuple
 
-import numpy as np
 import typer
 
 from mtid_bench.latency.lineup import stored_queries
+from mtid_bench.timing import Job, percentile_ms, take_turns, timed
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.cli.command import BundleArgument, new_app, run
 from mtid_runtime.cli.terminal import print_json
@@ -119,14 +119,14 @@ def _overhead(planner: Planner, port: int, queries: list[_Query], runs: int) -> 
             "writing_json_ms": lambda query: _body(query.ends),
             "socket_ms": lambda query: _post_plainly(plain, replies, query),
         }
-        times: dict[str, list[float]] = {name: [] for name in ways}
-        for query in islice(cycle(queries), runs):
-            for name, way in ways.items():
-                began = time.perf_counter()
-                way(query)
-                times[name].append(1000 * (time.perf_counter() - began))
-    p50 = {name: float(np.median(ms)) for name, ms in times.items()}
+        times = take_turns([_asking(way, queries) for way in ways.values()], runs, rounds=runs)
+    p50 = {name: percentile_ms(seconds, 50) for name, seconds in zip(ways, times, strict=True)}
     return p50 | {f"added_{way}": p50[way] - p50["python_ms"] for way in ("http_ms", "socket_ms")}
+
+
+def _asking(way: Callable[[_Query], object], queries: list[_Query]) -> Job:
+    waiting = cycle(queries)
+    return timed(lambda: way(next(waiting)))
 
 
 def _load(

@@ -11,8 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mtid.checkpoint import load_model
 from mtid.training import trainer
-from mtid_bench.gpu_check import parts, runner, torch_plan
+from mtid_bench.gpu_check import parts, runner
 from mtid_bench.gpu_check.parts import PARTS, Job, Outcome, Part, attempt
+from mtid_bench.latency import torch_peer
+from tests.bench import troubled
 
 
 class Replay:
@@ -35,7 +37,7 @@ def job(recordings, trained, monkeypatch, tmp_path):
 
     monkeypatch.setattr(trainer, "train", train)
     monkeypatch.setattr(parts, "write_recordings", partial(shutil.copytree, recordings))
-    for name, value in {"_DRAWS": 4, "_ROUNDS": 1, "_RUNS_A_ROUND": 1}.items():
+    for name, value in {"_DRAWS": 4, "_RUNS": 1}.items():
         monkeypatch.setattr(parts, name, value)
     return Job(tmp_path)
 
@@ -46,7 +48,7 @@ def torch_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 7))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Stand-in")
     monkeypatch.setattr(torch.cpu.Stream, "cuda_stream", 7, raising=False)
-    monkeypatch.setattr(torch_plan, "CudaGraph", Replay)
+    monkeypatch.setattr(torch_peer, "CudaGraph", Replay)
 
 
 @pytest.fixture
@@ -123,14 +125,14 @@ def test_a_model_that_has_learnt_nothing_fails(job, torch_gpu, trained, monkeypa
 
 @pytest.mark.parametrize("factor", [1.2, torch.inf])
 def test_wrong_half_precision_fails(job, torch_gpu, monkeypatch, factor):
-    scores = torch_plan.TorchPlan.scores
-    monkeypatch.setattr(torch_plan.TorchPlan, "scores", lambda *query: factor * scores(*query))
+    scores = torch_peer.TorchPeer.scores
+    monkeypatch.setattr(torch_peer.TorchPeer, "scores", lambda *query: factor * scores(*query))
     outcome = attempt("pytorch_parity", job)
     assert (outcome.status, "In FP16" in outcome.summary) == ("failed", True)
 
 
 def test_a_capture_that_replays_nothing_fails(job, torch_gpu, monkeypatch):
-    monkeypatch.setattr(torch_plan, "CudaGraph", lambda handle, _: Replay(handle, lambda: None))
+    monkeypatch.setattr(torch_peer, "CudaGraph", lambda handle, _: Replay(handle, lambda: None))
     assert "does not give" in attempt("pytorch_capture", job).summary
 
 
@@ -151,8 +153,8 @@ def test_faults_of_the_engines_fail_their_parts(job, bundle, simulate):
 def test_pytorchs_plan_touches_no_host_memory_while_it_is_captured(trained, monkeypatch):
     """On the meta device, reading a value raises. A copy from the host shows as an operand."""
     monkeypatch.setattr(torch, "get_device_module", lambda _: torch.cpu)
-    plan, devices = torch_plan.TorchPlan(load_model(trained), "meta"), set()
-    del plan._steps[1:]
+    model, devices = load_model(trained), set()
+    plan = torch_peer.TorchPeer(model, model.schedule(1), "meta", half=True)
 
     class Watching(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -161,33 +163,22 @@ def test_pytorchs_plan_touches_no_host_memory_while_it_is_captured(trained, monk
             return function(*args, **(kwargs or {}))
 
     with Watching():
-        plan.enqueue()
+        plan.enqueue(plan.parts)
     assert devices == {"meta"}
 
 
-TROUBLE = """
-import json, os, sys, time
-name, folder = sys.argv[1:3]
-print("in", name, flush=True)
-if name == "hangs":
-    time.sleep(600)
-if name != "dies":
-    with open(f"{folder}/{name}.json", "w") as file:
-        json.dump({"status": "passed", "summary": "Fine."}, file)
-if name.startswith("dies"):
-    os._exit(134)
-"""
-
-
 def test_the_report_outlives_parts_that_die_or_hang(monkeypatch, tmp_path):
-    troubled = dict.fromkeys(("gpu", "dies", "dies at exit"), Part(None))
-    troubled |= {"hangs": Part(None, seconds=0.2), "waits": Part(None, ("dies",)), "z": Part(None)}
-    monkeypatch.setattr(runner, "PARTS", troubled)
-    monkeypatch.setattr(runner, "_PROGRAM", (sys.executable, "-S", "-c", TROUBLE))
+    named_parts = dict.fromkeys(("gpu", "dies", "dies at exit"), Part(None))
+    named_parts["hangs"] = Part(None, seconds=0.2)
+    named_parts |= {"waits": Part(None, ("dies",)), "z": Part(None)}
+    monkeypatch.setattr(runner, "PARTS", named_parts)
+    monkeypatch.setattr(runner, "_attempt_as_json", troubled.attempt)
     report = runner.check_gpu(tmp_path / "report.json")
     assert report["verdict"] == "These parts failed: dies, dies at exit, hangs."
     assert (named(report, "passed"), named(report, "not run")) == (["gpu", "z"], ["waits"])
     assert report["parts"]["dies"]["output"] == "in dies\n"
     assert "status 134" in report["parts"]["dies"]["summary"]
+    assert report["parts"]["dies at exit"]["summary"] == "Fine. Its process ended with status 134."
+    assert "was stopped" in report["parts"]["hangs"]["summary"]
     monkeypatch.setattr(runner, "SECONDS_IN_ALL", 0)
     assert "used up" in runner.check_gpu(tmp_path / "report.json")["verdict"]

@@ -7,13 +7,15 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 
+from mtid.checkpoint import load_model
 from mtid.training.trainer import train
+from mtid_bench.isolation import Isolated
 from mtid_bench.latency import bandwidth, contenders, measure
 from mtid_bench.latency.contenders import Entry
 from mtid_bench.latency.lineup import stored_queries
-from mtid_bench.latency.torch_peers import TorchPeer, export_plain
+from mtid_bench.latency.plain_export import export_plain
+from mtid_bench.latency.torch_peer import TorchPeer
 from mtid_bench.latency.worker import Worker
 from mtid_export.export import export_bundle
 from mtid_runtime.backends.selftest import read_stored_answers, relative_error
@@ -61,6 +63,7 @@ def test_peers_are_checked_timed_and_reported(cli, bundle, tmp_path, monkeypatch
         assert result["max_ms"] == pytest.approx(max(result["times_ms"]), abs=1e-3)
         # The two bundles hold different models, and each is judged against its own answers.
         assert result["accuracy"] == 100 or result["precision"] == "int8"
+    assert len({result["weight_bytes"] for result in results[4:]} - {0}) == 1
     assert 2 * results[0]["peak_memory_mb"] < results[4]["peak_memory_mb"]  # only one has PyTorch
     page = (tmp_path / "r.html").read_text()
     assert page.count("<svg") == 2 and "&lt;b&gt;$x$" in page and "<b>" not in page
@@ -71,23 +74,23 @@ def test_peers_are_checked_timed_and_reported(cli, bundle, tmp_path, monkeypatch
 def test_the_plain_export_gives_the_models_answers(bundle, checkpoint, tmp_path, model):
     if model != "mtid":
         bundle = exported(tmp_path, checkpoint := random_model(model))
-    worker = Worker()
-    export_plain(checkpoint.model, 10, tmp_path)
+    worker = Isolated(Worker())
+    export_plain(checkpoint.model, tmp_path)
     worker.call(
-        "load", Entry("plain-onnxruntime", bundle.root, 1, source=tmp_path), stored_queries(bundle)
+        Worker.load,
+        Entry("plain-onnxruntime", bundle.root, 1, source=tmp_path),
+        stored_queries(bundle),
     )
-    scores = worker.call("scores", stored_queries(bundle))
+    scores = worker.call(Worker.scores, stored_queries(bundle))
     worker.close()
     np.testing.assert_allclose(scores, read_stored_answers(bundle)["scores"], atol=1e-3)
 
 
 def test_the_pytorch_peer_can_plan_in_half_precision(bundle):
     stored = read_stored_answers(bundle)
-    with torch.no_grad():
-        peer = TorchPeer(
-            Entry("eager", bundle.root, 1, precision="fp16", source=bundle.root.with_suffix(".pt"))
-        )
-        scores = peer.scores(*(stored[name][0] for name in ("start", "goal", "noise")))
+    model = load_model(bundle.root.with_suffix(".pt"))
+    peer = TorchPeer(model, bundle.manifest.schedule, "cpu", half=True)
+    scores = peer.scores(*(stored[name][0] for name in ("start", "goal", "noise")))
     assert 1e-5 < relative_error(stored["scores"][0], scores) < 0.05
 
 

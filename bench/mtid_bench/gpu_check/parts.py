@@ -15,9 +15,9 @@ import numpy as np
 from mtid.config import DataConfig
 from mtid.data.dataset import Dataset, load_dataset
 from mtid_bench.diagnosis import diagnose
-from mtid_bench.latency.contenders import timed
 from mtid_bench.machine import describe_machine
 from mtid_bench.synthetic import write_recordings
+from mtid_bench.timing import percentile_ms, take_turns, timed, warmed
 from mtid_export.engines.build import build_engines
 from mtid_runtime.backends.selftest import relative_error
 from mtid_runtime.backends.tensorrt.backend import (
@@ -38,12 +38,12 @@ from mtid_runtime.planner import Planner
 from mtid_runtime.sampling.noise import seeded_noise
 
 if TYPE_CHECKING:
-    from mtid_bench.gpu_check.torch_plan import TorchPlan
+    from mtid_bench.latency.torch_peer import TorchPeer
 
 _HORIZON = 3
 _LEAST_ACCURACY = 60.0  # percent of held-out steps
 _DRAWS = 256
-_ROUNDS, _RUNS_A_ROUND = 10, 10
+_RUNS, _ROUNDS = 100, 10
 
 
 @dataclass(frozen=True)
@@ -86,12 +86,13 @@ class Job:
     def bundle(self) -> Bundle:
         return Bundle.open(self.folder / "model.bundle")
 
-    def torch_plan(self) -> "TorchPlan":
+    def torch_peer(self) -> "TorchPeer":
         from mtid.checkpoint import load_model
-        from mtid_bench.gpu_check.torch_plan import TorchPlan
+        from mtid.models.base import DDIM_STEPS
+        from mtid_bench.latency.torch_peer import TorchPeer
 
-        device = _cuda()
-        return TorchPlan(load_model(self.checkpoint()), device)
+        device, model = _cuda(), load_model(self.checkpoint())
+        return TorchPeer(model, model.schedule(DDIM_STEPS), device, half=True)
 
     def queries(self, count: int) -> tuple[Floats, Floats, Floats]:
         """Starts, goals and noise."""
@@ -125,6 +126,13 @@ def _cuda() -> str:
         why = "finds no usable GPU" if torch.version.cuda else "was built without CUDA"
         raise Lacking(f"PyTorch {torch.__version__} {why}.")
     return "cuda"
+
+
+def _require_cuda_bindings() -> None:
+    try:
+        importlib.import_module("cuda.bindings.driver")
+    except ImportError:
+        raise Lacking("cuda-bindings is not installed.") from None
 
 
 def _gpu(job: Job) -> Outcome:
@@ -163,7 +171,7 @@ def _training(job: Job) -> Outcome:
 def _pytorch_parity(job: Job) -> Outcome:
     from mtid.checkpoint import load_model
 
-    plan, (start, goal, noise) = job.torch_plan(), job.queries(_DRAWS)
+    plan, (start, goal, noise) = job.torch_peer(), job.queries(_DRAWS)
     expected = load_model(job.checkpoint()).plan(start, goal, noise).scores.numpy()
     found = np.stack([plan.scores(*query) for query in zip(start, goal, noise, strict=True)])
     error, limits = relative_error(expected, found), TABLE["fp16"]
@@ -180,11 +188,8 @@ def _pytorch_parity(job: Job) -> Outcome:
 
 def _pytorch_capture(job: Job) -> Outcome:
     """The back end's own capture code, on PyTorch's kernels, so that it needs no TensorRT."""
-    try:
-        importlib.import_module("cuda.bindings.driver")
-    except ImportError:
-        raise Lacking("cuda-bindings is not installed.") from None
-    plan, queries = job.torch_plan(), list(zip(*job.queries(8), strict=True))
+    _require_cuda_bindings()
+    plan, queries = job.torch_peer(), list(zip(*job.queries(8), strict=True))
     expected = np.stack([plan.scores(*query) for query in queries])
     with plan.captured() as replay:
         error = relative_error(expected, np.stack([replay(*query) for query in queries]))
@@ -233,10 +238,9 @@ def _parity(job: Job) -> Outcome:
 
 
 def _capture(job: Job) -> Outcome:
+    _require_cuda_bindings()
     with TensorRTBackend(job.bundle(), "fp16") as backend:
         failure = backend.capture_failure
-    if failure and "not installed" in failure:
-        raise Lacking(failure)
     return _judged(
         not failure, failure or "The engines' captured plan gives the calls' scores.", {}
     )
@@ -262,19 +266,16 @@ def _latency(job: Job) -> Outcome:
                 planner = stack.enter_context(Planner.load(job.bundle().root, backend))
                 calls[row] = partial(planner.plan, start, goal, noise=noise)
         if eager not in left_out:
-            calls[eager] = partial(job.torch_plan().scores, start, goal, noise)
+            calls[eager] = partial(job.torch_peer().scores, start, goal, noise)
         if captured not in left_out:
-            replay = stack.enter_context(job.torch_plan().captured())
+            replay = stack.enter_context(job.torch_peer().captured())
             calls[captured] = partial(replay, start, goal, noise)
-        seconds: dict[str, list[float]] = {row: [] for row in calls}
-        for _ in range(_ROUNDS):
-            for row, call in calls.items():
-                seconds[row] += timed(call)(1 + _RUNS_A_ROUND)[1:]
+        times = take_turns([warmed(timed(call)) for call in calls.values()], _RUNS, _ROUNDS)
     rows = {
-        row: {f"p{share}_ms": 1000 * float(np.percentile(times, share)) for share in (50, 90, 99)}
-        for row, times in seconds.items()
+        row: {f"p{percent}_ms": percentile_ms(seconds, percent) for percent in (50, 90, 99)}
+        for row, seconds in zip(calls, times, strict=True)
     }
-    medians = "; ".join(f"{row}: {times['p50_ms']:.2f} ms" for row, times in rows.items())
+    medians = "; ".join(f"{row}: {ms['p50_ms']:.2f} ms" for row, ms in rows.items())
     summary = f"The median plan of a tiny model takes, with {medians}."
     return Outcome("passed", summary, {"rows": rows, "left_out": left_out})
 

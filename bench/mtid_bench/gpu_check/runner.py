@@ -2,21 +2,22 @@
 
 import dataclasses
 import json
-import subprocess
-import sys
+import logging
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from mtid_bench.gpu_check.parts import PARTS, Job, Outcome
+from mtid_bench.gpu_check.parts import PARTS, Job, Outcome, attempt
+from mtid_bench.isolation import Isolated
 from mtid_runtime.cli.terminal import say
 from mtid_runtime.core.atomic import check_output, starts_with, write_bytes
 from mtid_runtime.core.progress import log
+from mtid_runtime.errors import BackendError
 
 SECONDS_IN_ALL = 570
 _KEPT_OUTPUT = 6000  # characters from the end of what a part printed
-_PROGRAM = (sys.executable, "-X", "faulthandler", "-m", "mtid_bench.gpu_check")
 
 
 def check_gpu(out: Path) -> dict[str, Any]:
@@ -52,20 +53,21 @@ def print_gpu_check(report: dict[str, Any], out: Path) -> None:
 
 
 def _isolated(name: str, job: Job, seconds: float) -> Outcome:
-    result, printed = job.folder / f"{name}.json", job.folder / f"{name}.log"
-    with printed.open("wb") as file:
+    outcome, printed = Outcome("failed", "It gave no result."), job.folder / f"{name}.log"
+    with printed.open("wb") as file, closing(Isolated(job, file, seconds)) as process:
         try:
-            command = [*_PROGRAM, name, str(job.folder), *job.passed]
-            status = subprocess.run(command, stdout=file, stderr=file, timeout=seconds).returncode
-            trouble = f"Its process ended with status {status}." if status else None
-        except subprocess.TimeoutExpired:
-            trouble = f"It was stopped after {seconds:.0f} s."
-    outcome = Outcome("failed", "It gave no result.")
-    if result.exists() and result.stat().st_size:
-        outcome = Outcome(**json.loads(result.read_bytes()))
-    if trouble:  # even after a pass: a context that is left pushed aborts the process at exit
-        outcome = Outcome("failed", f"{outcome.summary} {trouble}", outcome.findings)
+            outcome = Outcome(**json.loads(process.call(_attempt_as_json, name)))
+            process.finish()  # even after a pass: a context that is left pushed aborts it at exit
+        except BackendError as trouble:
+            outcome = Outcome("failed", f"{outcome.summary} {trouble}", outcome.findings)
     return dataclasses.replace(outcome, output=printed.read_text(errors="replace")[-_KEPT_OUTPUT:])
+
+
+def _attempt_as_json(job: Job, name: str) -> str:
+    """Findings that the report cannot hold fail here, in the part's own process."""
+    logging.basicConfig(format="%(message)s")
+    log.setLevel(logging.DEBUG)  # TensorRT's own warnings belong in a bug report
+    return json.dumps(dataclasses.asdict(attempt(name, job)), allow_nan=False)
 
 
 def _report(parts: dict[str, dict[str, Any]]) -> dict[str, Any]:

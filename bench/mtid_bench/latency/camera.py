@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from mtid_bench.timing import seconds_of
 from mtid_runtime.core.arrays import Floats
 from mtid_runtime.core.observations import OBSERVATION_SECONDS
 from mtid_runtime.vision.rolling import RollingBuffer
@@ -45,9 +46,7 @@ class LiveCamera:
             self._questions += 1
             moment = index + self._questions * _GOLDEN % 1
             _sleep_until(began + moment * _FRAMES_PER_QUESTION / _RATE)
-            asked = time.perf_counter()
-            self._ask(self._buffer.observation())
-            seconds.append(time.perf_counter() - asked)
+            seconds.append(seconds_of(lambda: self._ask(self._buffer.observation())))
         camera.join()
         self._buffer.observation()  # leaves no work for the next contender's turn
         return seconds

@@ -1,9 +1,7 @@
 """One way to plan, as the timing loop sees it, and our own."""
 
 import itertools
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from mtid_bench.latency.camera import FRAME, LiveCamera, filled
+from mtid_bench.timing import Job, Stopwatch, seconds_of, timed
 from mtid_runtime.backends.choice import open_backend
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.bundle.manifest import Manifest
@@ -23,7 +22,6 @@ from mtid_runtime.vision.rolling import RollingBuffer
 
 Kind = Literal["ours", "eager", "compile", "plain-onnxruntime", "plain-openvino"]
 Question = Literal["plan", "route", "open route", "camera", "live", "background"]
-Job = Callable[[int], list[float]]  # runs a case that many times, and gives the seconds of each
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,7 @@ class Entry:
     backend: str = "auto"
     precision: str | None = None
     source: Path | None = None
+    weight_bytes: int = 0  # that a peer's plan reads in FP32
 
 
 class Case(NamedTuple):
@@ -71,16 +70,6 @@ def further_cases(manifest: Manifest) -> list[Case]:
     return [Case(question=question) for question in questions]
 
 
-def timed(call: Callable[[], object]) -> Job:
-    return lambda count: [_seconds(call) for _ in range(count)]
-
-
-def _seconds(call: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    call()
-    return time.perf_counter() - began
-
-
 class Contender(ABC):
     name: str
     device: str
@@ -112,7 +101,7 @@ class Ours(Contender):
         self.name = f"mtid {backend.name} {backend.precision}"
         self.device, self.precision = backend.device, backend.precision
         self.weight_bytes = bundle.manifest.weight_bytes(backend.precision)
-        self._encoder_seconds = 0.0
+        self._watch = Stopwatch()
 
     def scores(self, start: Floats, goal: Floats, noise: Floats) -> Floats:
         return self._planner.plan(start, goal, noise=noise).scores
@@ -135,12 +124,13 @@ class Ours(Contender):
     def stages(self, case: Case, start: Floats, goal: Floats, noise: Floats) -> dict[str, float]:
         seconds = {}
         if case.question == "camera":
-            preprocessing = _seconds(self._full_buffer().observation) - self._encoder_seconds
-            seconds = {"preprocessing": preprocessing, "encoder": self._encoder_seconds}
+            buffer, self._watch = self._full_buffer(), Stopwatch()
+            whole, encoder = seconds_of(buffer.observation), self._watch.seconds["encoder"]
+            seconds = {"preprocessing": whole - encoder, "encoder": encoder}
         if self._planner.manifest.pipeline:
             return seconds | self._backend.time_graphs(start, goal, noise[None])
-        whole = _seconds(lambda: self._planner.plan(start, goal))
-        guide = _seconds(lambda: self._backend.apply("guide", np.stack([start, goal])))
+        whole = seconds_of(lambda: self._planner.plan(start, goal))
+        guide = seconds_of(lambda: self._backend.apply("guide", np.stack([start, goal])))
         return seconds | {"guide": guide, "search": max(0.0, whole - guide)}
 
     def _camera_job(self, case: Case) -> Job:
@@ -154,7 +144,7 @@ class Ours(Contender):
 
         def once() -> float:
             buffer = self._full_buffer()
-            return _seconds(lambda: plan(buffer.observation()))
+            return seconds_of(lambda: plan(buffer.observation()))
 
         return lambda count: [once() for _ in range(count)]
 
@@ -165,7 +155,5 @@ class Ours(Contender):
         return filled(buffer, manifest.encoder.preprocessing.frames_per_second)
 
     def _timed_encode(self, pixels: Floats) -> Floats:
-        began = time.perf_counter()
-        features = self._backend.encode(pixels)
-        self._encoder_seconds = time.perf_counter() - began
-        return features
+        with self._watch.stage("encoder"):
+            return self._backend.encode(pixels)

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from mtid_bench.isolation import Isolated
 from mtid_bench.latency.contenders import Case, Entry, further_cases
-from mtid_bench.latency.worker import Queries, Worker
+from mtid_bench.latency.worker import Facts, Queries, Worker
 from mtid_runtime.backends.onnx_runtime import cpu_paths
 from mtid_runtime.backends.selftest import read_stored_answers, relative_error
 from mtid_runtime.bundle import Bundle
@@ -23,9 +24,9 @@ from mtid_runtime.errors import BackendError, MtidError
 class Seat:
     """A contender that is loaded and has passed its parity check."""
 
-    worker: Worker
+    worker: Isolated[Worker]
     name: str
-    facts: dict[str, Any]
+    facts: Facts
     bundle: Bundle
     ours: bool
     max_abs_error: float
@@ -49,7 +50,7 @@ class Lineup:
             entry = Entry("ours", bundle.root, self.threads, backend, precision)
             facts = self.add(entry, bundle, cases).facts
             default_on_cpu = (
-                facts["device"] == "CPU" and facts["precision"] == PRECISIONS["onnxruntime"][0]
+                facts.device == "CPU" and facts.precision == PRECISIONS["onnxruntime"][0]
             )
             for low in INTEGER if precision is None and default_on_cpu else ():
                 if low in bundle.manifest.precisions:
@@ -61,45 +62,40 @@ class Lineup:
         stored, steps = read_stored_answers(bundle), bundle.manifest.ddim_steps
         queries = stored_queries(bundle)
         with ExitStack() as unless_seated:
-            worker = Worker()
+            worker = Isolated(Worker())
             unless_seated.callback(worker.close)
-            facts = worker.call("load", entry, queries)
-            scores, precision = worker.call("scores", queries), facts["precision"]
+            facts = worker.call(Worker.load, entry, queries)
+            scores, precision = worker.call(Worker.scores, queries), facts.precision
             error = float(np.abs(scores - stored["scores"]).max())
             relative = relative_error(stored["scores"], scores)
             too_far = precision == "fp32" and error > FP32_TOLERANCE
             if too_far or relative is None or relative > TABLE[precision].tolerance:
                 raise BackendError(
-                    f"{facts['name']} fails the parity check: its scores are up to {error:.2g} "
+                    f"{facts.name} fails the parity check: its scores are up to {error:.2g} "
                     f"from those in {bundle.root}. Check that both come from one checkpoint."
                 )
             self.stack.push(unless_seated.pop_all())
         usual = bundle.manifest.schedule is None or steps == 10
-        name = self._label(bundle) + facts["name"]
+        name = self._label(bundle) + facts.name
         if not usual:
             name += f", {steps} step" if steps == 1 else f", {steps} steps"
-        log.info("Loaded %s in %.1f s.", name, facts["load_s"])
+        log.info("Loaded %s in %.1f s.", name, facts.load_s)
         self.seats.append(Seat(worker, name, facts, bundle, entry.kind == "ours", error, cases))
         return self.seats[-1]
 
-    def add_peers(self, bundle: Bundle, checkpoint: Path, plain: Path | None) -> dict[str, str]:
+    def add_peers(
+        self, bundle: Bundle, checkpoint: Path, plain: Path | None, weight_bytes: int
+    ) -> dict[str, str]:
         """Eager PyTorch, and with `plain` graphs the other peers. Returns those left out."""
         if not bundle.manifest.pipeline:
             return {"the peers": "a guide alone plans by its search, which they do not run."}
-        backend = "onnxruntime" if self.seats[0].facts["device"] == "CPU" else "tensorrt"
-        self.add(
-            Entry("eager", bundle.root, self.threads, backend, source=checkpoint), bundle, [Case()]
-        )
+        backend = "onnxruntime" if self.seats[0].facts.device == "CPU" else "tensorrt"
+        peer = partial(Entry, bundle=bundle.root, threads=self.threads, weight_bytes=weight_bytes)
+        self.add(peer("eager", backend=backend, source=checkpoint), bundle, [Case()])
         others = {
-            "torch.compile": Entry(
-                "compile", bundle.root, self.threads, backend, source=checkpoint
-            ),
-            "plain export, onnxruntime": Entry(
-                "plain-onnxruntime", bundle.root, self.threads, source=plain
-            ),
-            "plain export, openvino": Entry(
-                "plain-openvino", bundle.root, self.threads, source=plain
-            ),
+            "torch.compile": peer("compile", backend=backend, source=checkpoint),
+            "plain export, onnxruntime": peer("plain-onnxruntime", source=plain),
+            "plain export, openvino": peer("plain-openvino", source=plain),
         }
         skipped = {}
         for name, entry in others.items() if plain else ():

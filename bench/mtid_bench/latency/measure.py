@@ -1,4 +1,4 @@
-"""Time every contender in one run, taking turns, so that a slow spell hits them all alike."""
+"""Time every contender in one run, in turns."""
 
 import tempfile
 import time
@@ -10,15 +10,17 @@ from pathlib import Path
 import numpy as np
 
 from mtid_bench.latency.accuracy import Accuracy, agreement_accuracy, success_rate_accuracy
-from mtid_bench.latency.bandwidth import BandwidthMeter
+from mtid_bench.latency.bandwidth import bytes_per_second, reading_memory
 from mtid_bench.latency.contenders import Case
 from mtid_bench.latency.lineup import Lineup, Seat
 from mtid_bench.latency.results import LatencyReport, Result
+from mtid_bench.latency.worker import Worker
 from mtid_bench.machine import describe_machine
+from mtid_bench.timing import percentile_ms, take_turns
 from mtid_runtime.backends.onnx_sessions import usable_cores
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.core.limits import check_range, check_samples
-from mtid_runtime.core.progress import log, progress
+from mtid_runtime.core.progress import log
 from mtid_runtime.errors import InputError
 
 RUNS = 50
@@ -28,16 +30,18 @@ _SPIN_DOWN_SECONDS = 0.05  # a thread pool spins for a while after its last job
 
 
 @dataclass
-class _Timings:
+class _Row:
     seat: Seat
     case: Case
-    seconds: list[float] = field(default_factory=list)
     stages: list[dict[str, float]] = field(default_factory=list)
     memory_at_start: float = 0.0
 
-    @property
-    def has_stages(self) -> bool:
-        return self.case in (Case(), Case(question="camera"))
+    def turn(self, count: int) -> list[float]:
+        seconds = self.seat.worker.call(Worker.time, self.case, count)
+        if self.case in (Case(), Case(question="camera")):
+            self.stages.append(self.seat.worker.call(Worker.stages, self.case))
+        time.sleep(_SPIN_DOWN_SECONDS)
+        return seconds
 
 
 def measure_latency(
@@ -72,15 +76,18 @@ def measure_latency(
     )
     with ExitStack() as stack:
         plain = Path(stack.enter_context(tempfile.TemporaryDirectory())) if peers else None
-        if checkpoint is not None:
-            _prepare_peers(first, checkpoint, plain)
+        weight_bytes = _prepare_peers(first, checkpoint, plain) if checkpoint else 0
         lineup = Lineup(stack, threads, bundles)
         for bundle in bundles:
             lineup.add_ours(bundle, backend, precisions, cases)
-        skipped = lineup.add_peers(first, checkpoint, plain) if checkpoint else {}
-        timings = [_Timings(seat, case) for seat in lineup.seats for case in seat.cases]
-        bandwidth = _take_turns(timings, runs, threads)
-        results = [_result(t, bandwidth, accuracies.get(t.seat.bundle.root)) for t in timings]
+        skipped = lineup.add_peers(first, checkpoint, plain, weight_bytes) if checkpoint else {}
+        rows = [_Row(seat, case) for seat in lineup.seats for case in seat.cases]
+        *times, passes = _time(rows, runs, threads)
+        bandwidth = bytes_per_second(passes)
+        results = [
+            _result(row, seconds, bandwidth, accuracies.get(row.seat.bundle.root))
+            for row, seconds in zip(rows, times, strict=True)
+        ]
     manifest = first.manifest
     model = (
         f"{first.root.name}: {manifest.model}, T={manifest.horizon}, {len(manifest.steps)} steps, "
@@ -90,70 +97,61 @@ def measure_latency(
     return LatencyReport(results, skipped, model, machine, threads, runs, bandwidth / 1e9, measure)
 
 
-def _prepare_peers(bundle: Bundle, checkpoint: Path, plain: Path | None) -> None:
-    from mtid_bench.latency.torch_peers import export_plain
+def _prepare_peers(bundle: Bundle, checkpoint: Path, plain: Path | None) -> int:
+    """Export the plain graphs if they are wanted, and return the bytes that a peer's plan reads."""
+    from mtid_bench.latency.plain_export import export_plain, plain_weight_bytes
     from mtid_bench.parity import matching_checkpoint
 
     model = matching_checkpoint(bundle, checkpoint).model
-    if plain is not None and bundle.manifest.pipeline:
+    if not bundle.manifest.pipeline:
+        return 0
+    if plain is not None:
         log.info("Exporting the plain graphs.")
-        export_plain(model, bundle.manifest.ddim_steps, plain)
+        export_plain(model, plain)
+    return plain_weight_bytes(model, bundle.manifest.ddim_steps)
 
 
-def _take_turns(timings: list[_Timings], runs: int, threads: int) -> float:
-    """Fill in the timings, and return the memory bandwidth measured between turns."""
-    meter = BandwidthMeter(threads)
-    for timing in timings:
-        timing.seat.worker.call("time", timing.case, _WARM_UP, 0)
-    for timing in timings:
-        timing.memory_at_start = timing.seat.worker.call("memory")[0]
-    turns = [len(share) for share in np.array_split(range(runs), min(runs, _ROUNDS))]
-    with progress("Timing", runs) as advance:
-        for count in turns:
-            for timing in timings:
-                untimed = 0 if timing.case.live else 1  # a live question follows a pause anyway
-                timing.seconds += timing.seat.worker.call("time", timing.case, untimed, count)
-                if timing.has_stages:
-                    timing.stages.append(timing.seat.worker.call("stages", timing.case))
-                time.sleep(_SPIN_DOWN_SECONDS)
-            meter.read()
-            advance(count)
-    return meter.bytes_per_second()
+def _time(rows: list[_Row], runs: int, threads: int) -> list[list[float]]:
+    """Each row's seconds, and last those of the passes through memory that end each round."""
+    for row in rows:
+        row.seat.worker.call(Worker.time, row.case, _WARM_UP)
+    for row in rows:
+        row.memory_at_start = row.seat.worker.call(Worker.memory)[0]
+    return take_turns([*(row.turn for row in rows), reading_memory(threads)], runs, _ROUNDS)
 
 
-def _result(timing: _Timings, bandwidth: float, accuracy: Accuracy | None) -> Result:
-    seat, case, facts = timing.seat, timing.case, timing.seat.facts
-    times = 1000 * np.array(timing.seconds)
-    p50, p90, p99, slowest = np.percentile(times, [50, 90, 99, 100]).tolist()
-    names = timing.stages[0] if timing.stages else {}
-    stages = {name: 1000 * float(np.median([s[name] for s in timing.stages])) for name in names}
-    memory, peak = seat.worker.call("memory")
+def _result(row: _Row, seconds: list[float], bandwidth: float, accuracy: Accuracy | None) -> Result:
+    seat, case, facts = row.seat, row.case, row.seat.facts
+    p50, p90, p99, slowest = (percentile_ms(seconds, percent) for percent in (50, 90, 99, 100))
+    names = row.stages[0] if row.stages else {}
+    stages = {name: 1000 * float(np.median([s[name] for s in row.stages])) for name in names}
+    memory, peak = seat.worker.call(Worker.memory)
     plain = case == Case()
     camera = case.question == "camera"
-    floor_ms = 1000 * facts["weight_bytes"] / bandwidth
+    floor_ms = 1000 * facts.weight_bytes / bandwidth
     return Result(
         name=seat.name + case.describe(seat.bundle.manifest),
         p50_ms=p50,
         p90_ms=p90,
         p99_ms=p99,
         max_ms=slowest,
-        device=facts["device"],
-        precision=facts["precision"],
+        device=facts.device,
+        precision=facts.precision,
         ddim_steps=seat.bundle.manifest.ddim_steps,
         batch=case.batch,
         samples=case.samples,
         stages_ms=stages,
         encoder_share=100 * stages["encoder"] / sum(stages.values()) if camera else None,
-        load_s=facts["load_s"],
+        load_s=facts.load_s,
         peak_memory_mb=peak,
-        memory_growth_mb=memory - timing.memory_at_start,
-        weight_bytes=facts["weight_bytes"],
-        bandwidth_share=100 * floor_ms / p50 if plain and facts["device"] == "CPU" else None,
+        memory_growth_mb=memory - row.memory_at_start,
+        weight_bytes=facts.weight_bytes,
+        bandwidth_share=100 * floor_ms / p50 if plain and facts.device == "CPU" else None,
         max_abs_error=seat.max_abs_error,
-        accuracy=accuracy.percent(seat.worker.call("scores", accuracy.queries))
+        accuracy=accuracy.percent(seat.worker.call(Worker.scores, accuracy.queries))
         if plain and accuracy
         else None,
-        times_ms=times.round(4).tolist(),
+        times_ms=[round(1000 * each, 4) for each in seconds],
         bundle=str(seat.bundle.root),
         ours=seat.ours,
     )

@@ -12,7 +12,6 @@ from mtid_runtime.backends.onnx_sessions import open_session, share_thread_pool
 from mtid_runtime.bundle import read_manifest
 from mtid_runtime.errors import MissingExtraError
 
-WEIGHT_BYTES = "weight_bytes.txt"
 Run = Callable[[dict[str, Any]], Any]
 
 
@@ -21,7 +20,8 @@ class OnnxPeer(Peer):
 
     def __init__(self, entry: Entry) -> None:
         assert entry.source is not None
-        super().__init__(manifest := read_manifest(entry.bundle))
+        manifest = read_manifest(entry.bundle)
+        super().__init__(len(manifest.tasks), manifest.schedule)
         openvino = entry.kind == "plain-openvino"
         self.name = f"plain export, {'openvino' if openvino else 'onnxruntime'}"
         load = _load_openvino if openvino else _load_onnxruntime
@@ -29,7 +29,7 @@ class OnnxPeer(Peer):
             part: _by_position(*load(entry.source / f"{part}.onnx", entry.threads))
             for part in manifest.pipeline
         }
-        self.weight_bytes = int((entry.source / WEIGHT_BYTES).read_text())
+        self.weight_bytes = entry.weight_bytes
 
 
 def _by_position(run: Run, used: set[str]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""What a contender's process guarantees, seen from a script without a `__main__` guard."""
+"""What an isolated process guarantees, seen from a script without a `__main__` guard."""
 
 import os
 import select
@@ -8,23 +8,23 @@ import sys
 
 import pytest
 
-from mtid_bench.latency.worker import Worker
+from mtid_bench.isolation import Isolated
 from mtid_runtime.errors import BackendError
 
 # `Loud` prints in the child as it is unpickled, as a contender's library might.
 SCRIPT = """
 import signal
 from contextlib import closing, suppress
-from mtid_bench.latency.worker import Worker
+from mtid_bench.isolation import Isolated
 
 class Loud:
     def __reduce__(self):
         return exec, ("print('noise', flush=True); import time; time.sleep(600)",)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
-with suppress(KeyboardInterrupt), closing(Worker()) as worker:
+with suppress(KeyboardInterrupt), closing(Isolated(None)) as worker:
     print("report", flush=True)
-    worker.call("scores", Loud())
+    worker.call(print, Loud())
 """
 
 
@@ -52,14 +52,14 @@ def test_closing_lets_a_library_clean_up():
     """torch.compile leaves a named semaphore, and Python warns of one whose owner was killed."""
     script = """
 from contextlib import closing
-from mtid_bench.latency.worker import Worker
+from mtid_bench.isolation import Isolated
 
 class Locking:
     def __reduce__(self):
         return exec, ("import multiprocessing as m; m.held = m.RLock()",)
 
-with closing(Worker()) as worker:
-    worker.call("__eq__", Locking())
+with closing(Isolated(None)) as worker:
+    worker.call(slice, Locking())
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=300)
     assert (result.returncode, result.stderr) == (0, b"")
@@ -70,9 +70,10 @@ def test_failures_and_death_are_reported():
         def __reduce__(self):
             return os._exit, (7,)
 
-    worker = Worker()
+    worker = Isolated(None)
     with pytest.raises(BackendError, match="AttributeError"):
-        worker.call("unknown")
+        worker.call(getattr, "unknown")
     for _ in range(2):
         with pytest.raises(BackendError, match="ended with status 7"):
-            worker.call("scores", Fatal())
+            worker.call(print, Fatal())
+    worker.close()
