@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mtid.checkpoint import Checkpoint, load_checkpoint
+from mtid.data.layouts import DataSource
 from mtid.data.windows import Windows
 from mtid.evaluation.matching import check_unseen, load_for_model
 from mtid.evaluation.metrics import score
@@ -56,7 +57,7 @@ def check_parity(
     bundle: Bundle,
     checkpoint: str | Path,
     *,
-    data: str | Path | None = None,
+    data: DataSource | None = None,
     backend: str = "auto",
     precision: str | None = None,
     seed: int = 0,

@@ -1,9 +1,13 @@
-"""Made-up recordings with named tasks and steps, for the demo."""
+"""Made-up recordings with named tasks and steps, for the demo and the GPU check."""
 
 import csv
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+
+from mtid.data.catalog import Catalog, Step, Video
+from mtid_runtime.core.arrays import Floats
 
 # Steps in one tuple happen in any order.
 PROCEDURES: dict[str, tuple[tuple[str, ...], ...]] = {
@@ -31,21 +35,38 @@ PROCEDURES: dict[str, tuple[tuple[str, ...], ...]] = {
 }
 
 
-def write_recordings(folder: Path, videos_per_task: int = 14, width: int = 16) -> None:
+def synthetic_catalog(videos_per_task: int = 14, width: int = 16) -> Catalog:
     """A row is noise, plus a vector for the task and one for the step under way."""
-    stream = np.random.RandomState(0)
-    steps = {step for stages in PROCEDURES.values() for stage in stages for step in stage}
-    vectors = {name: stream.standard_normal(width) for name in sorted(steps | set(PROCEDURES))}
+    stream, tasks, videos = np.random.RandomState(0), sorted(PROCEDURES), []
+    names = sorted({step for stages in PROCEDURES.values() for stage in stages for step in stage})
+    vectors = {name: stream.standard_normal(width) for name in sorted([*names, *tasks])}
+    for task, stages in PROCEDURES.items():
+        for take in range(videos_per_task):
+            rows, steps = [vectors[task]] * 3, []
+            for step in (str(step) for stage in stages for step in stream.permutation(stage)):
+                seconds = stream.randint(4, 9)
+                steps.append(Step(names.index(step), len(rows), len(rows) + seconds - 1))
+                rows += [vectors[task] + vectors[step]] * seconds
+            features = rows + 0.5 * stream.standard_normal((len(rows), width))
+            read = partial(_held, features.astype(np.float32), steps)
+            videos.append(Video(f"{task.split()[-1]}-{take:02d}", tasks.index(task), None, read))
+    return Catalog(
+        "recordings", Path("synthetic"), tuple(tasks), tuple(names), None, videos, published=False
+    )
+
+
+def write_recordings(folder: Path, videos_per_task: int = 14, width: int = 16) -> None:
+    catalog = synthetic_catalog(videos_per_task, width)
     (folder / "features").mkdir(parents=True)
     with (folder / "steps.csv").open("w", newline="") as file:
         table = csv.writer(file)
         table.writerow(["video", "task", "step", "start", "end"])
-        for task, stages in PROCEDURES.items():
-            for take in range(videos_per_task):
-                video, rows = f"{task.split()[-1]}-{take:02d}", [vectors[task]] * 3
-                for step in (str(step) for stage in stages for step in stream.permutation(stage)):
-                    seconds = stream.randint(4, 9)
-                    table.writerow([video, task, step, len(rows), len(rows) + seconds - 1])
-                    rows += [vectors[task] + vectors[step]] * seconds
-                features = rows + 0.5 * stream.standard_normal((len(rows), width))
-                np.save(folder / "features" / f"{video}.npy", features.astype(np.float32))
+        for video in catalog.videos:
+            features, steps = video.read()
+            np.save(folder / "features" / f"{video.name}.npy", features)
+            for step, *times in steps:
+                table.writerow([video.name, catalog.tasks[video.task], catalog.steps[step], *times])
+
+
+def _held(features: Floats, steps: list[Step]) -> tuple[Floats, list[Step]]:
+    return features, steps

@@ -5,13 +5,12 @@ import hashlib
 import warnings
 from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from mtid.config import DataConfig, WindowSetting
 from mtid.data.catalog import Catalog, Skipped, Step, UnusableVideo, Video, set_aside
-from mtid.data.layouts import read_catalog
+from mtid.data.layouts import DataSource, read_catalog
 from mtid.data.plausibility import TransposedWarning
 from mtid.data.windows import WindowCollector, Windows, cut_windows
 from mtid.labels.reader import Split
@@ -106,14 +105,14 @@ class Dataset:
 
 
 def load_dataset(
-    source: str | Path | Catalog,
+    source: DataSource,
     horizon: int,
     config: DataConfig,
     splits: Collection[Split] = ("train", "test"),
 ) -> Dataset:
     """Read the windows of `splits`. The other splits' feature files are never opened."""
     check_horizon(horizon)
-    catalog = source if isinstance(source, Catalog) else read_catalog(source, config)
+    catalog = read_catalog(source, config)
     dataset = read_windows(catalog, horizon, config, splits)
     log.info("Read %s as %s (%s).", catalog.root, catalog.kind, dataset.split_source)
     for doubt in catalog.doubts():

@@ -10,12 +10,16 @@ from mtid.data.catalog import Catalog
 from mtid.data.recordings import read_recordings, steps_files
 from mtid_runtime.errors import DataError
 
+DataSource = str | Path | Catalog
+
 _LIKE_LABELS = re.compile(r"^steps?\b|^groundtruth$|\.([ct]sv|xls.?|ods|eaf|json)$", re.IGNORECASE)
 
 
-def read_catalog(folder: str | Path, config: DataConfig) -> Catalog:
+def read_catalog(source: DataSource, config: DataConfig) -> Catalog:
     """Read the names and the list of videos. No feature file is opened."""
-    root = Path(folder)
+    if isinstance(source, Catalog):
+        return source
+    root = Path(source)
 
     def holds(*names: str) -> bool:
         return any((root / name).exists() for name in names)

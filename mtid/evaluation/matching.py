@@ -8,6 +8,7 @@ import numpy as np
 
 from mtid.config import DataConfig, WindowSetting
 from mtid.data.dataset import Dataset, load_dataset
+from mtid.data.layouts import DataSource
 from mtid.labels.reader import Split
 from mtid.models.base import UNRECORDED, PlannerModel
 from mtid.problem import Problem
@@ -16,23 +17,23 @@ from mtid_runtime.errors import DataError, InputError, MtidWarning
 
 
 def load_for_model(
-    data: str | Path, problem: Problem, config: DataConfig, splits: Collection[Split]
+    data: DataSource, problem: Problem, config: DataConfig, splits: Collection[Split]
 ) -> Dataset:
     """The dataset at the model's horizon. Its windows and videos have the model's ids."""
     dataset = load_dataset(data, problem.horizon, config, splits)
-    catalog = dataset.catalog
+    catalog, root = dataset.catalog, dataset.catalog.root
     if dataset.observation_dim != problem.observation_dim:
         raise DataError(
-            f"{data} gives observations of {dataset.observation_dim} values, and the model takes "
+            f"{root} gives observations of {dataset.observation_dim} values, and the model takes "
             f"{problem.observation_dim}. Use the features that it was trained on."
         )
     if catalog.encoder and problem.encoder and not catalog.encoder.same_features(problem.encoder):
         raise DataError(
-            f"The features in {data} come from another encoder or preprocessing than the model's "
+            f"The features in {root} come from another encoder or preprocessing than the model's "
             f"({problem.encoder.source}). Extract them again with that one."
         )
-    tasks = _ids(data, "task", catalog.tasks, problem.tasks)
-    steps = _ids(data, "step", catalog.steps, problem.steps)
+    tasks = _ids(root, "task", catalog.tasks, problem.tasks)
+    steps = _ids(root, "step", catalog.steps, problem.steps)
     return dataset.renumbered(tasks, steps)
 
 

@@ -16,7 +16,7 @@ from mtid.checkpoint import STORED_QUERIES, Checkpoint, load_model, save_checkpo
 from mtid.config import Config
 from mtid.data.catalog import Catalog
 from mtid.data.dataset import Dataset, load_dataset
-from mtid.data.layouts import read_catalog
+from mtid.data.layouts import DataSource, read_catalog
 from mtid.evaluation.metrics import score
 from mtid.guide.fitting import fit_guide
 from mtid.models.base import Batch, PlannerModel
@@ -55,7 +55,7 @@ class TrainingSummary:
 
 
 def train(
-    data: str | Path,
+    data: DataSource,
     horizon: int | None,
     out: str | Path,
     *,
@@ -94,7 +94,7 @@ def train(
 
 
 def _configure(
-    data: str | Path,
+    data: DataSource,
     model: str | None,
     preset: PresetName | None,
     settings: Mapping[str, object],

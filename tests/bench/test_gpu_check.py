@@ -14,6 +14,7 @@ from mtid.training import trainer
 from mtid_bench.gpu_check import parts, runner
 from mtid_bench.gpu_check.parts import PARTS, Job, Outcome, Part, attempt
 from mtid_bench.latency import torch_peer
+from mtid_bench.synthetic import synthetic_catalog
 from tests.bench import troubled
 
 
@@ -28,7 +29,7 @@ class Replay:
 
 
 @pytest.fixture
-def job(recordings, trained, monkeypatch, tmp_path):
+def job(trained, monkeypatch, tmp_path):
     """Training gives the session's model at once."""
 
     def train(data, horizon, out, *, preset, device):
@@ -36,7 +37,7 @@ def job(recordings, trained, monkeypatch, tmp_path):
         return trainer.TrainingSummary(str(out), "", "mtid", device, 0, 0, {}, {})
 
     monkeypatch.setattr(trainer, "train", train)
-    monkeypatch.setattr(parts, "write_recordings", partial(shutil.copytree, recordings))
+    monkeypatch.setattr(parts, "synthetic_catalog", partial(synthetic_catalog, 10, width=8))
     for name, value in {"_DRAWS": 4, "_RUNS": 1}.items():
         monkeypatch.setattr(parts, name, value)
     return Job(tmp_path)
@@ -95,6 +96,7 @@ def test_pytorch_and_cuda_bindings_alone_are_enough(check, torch_gpu, no_tensorr
     monkeypatch.delitem(sys.modules, "mtid_export.export")
     monkeypatch.delitem(sys.modules, "mtid_export.encoder")
     monkeypatch.setitem(sys.modules, "onnx", None)
+    monkeypatch.setitem(sys.modules, "chardet", None)
     report = check()
     assert (report["passed"], report["complete"]) == (True, False)
     assert named(report, "not run") == ["export", "build", "selftest", "parity", "capture"]

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from mtid.config import DataConfig
+from mtid.data.catalog import Catalog
 from mtid.data.dataset import Dataset, load_dataset
 from mtid_bench.diagnosis import diagnose
 from mtid_bench.machine import describe_machine
-from mtid_bench.synthetic import write_recordings
+from mtid_bench.synthetic import synthetic_catalog
 from mtid_bench.timing import percentile_ms, take_turns, timed, warmed
 from mtid_export.engines.build import build_engines
 from mtid_runtime.backends.selftest import relative_error
@@ -30,7 +31,6 @@ from mtid_runtime.backends.tensorrt.library import load_tensorrt
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.core.agreement import plans_agree
 from mtid_runtime.core.arrays import Floats
-from mtid_runtime.core.atomic import publish
 from mtid_runtime.core.extras import missing_extra
 from mtid_runtime.core.precisions import TABLE
 from mtid_runtime.errors import BackendError, MtidError
@@ -65,11 +65,9 @@ class Job:
     folder: Path
     passed: tuple[str, ...] = ()
 
-    def recordings(self) -> Path:
-        if not (path := self.folder / "recordings").exists():
-            with publish(path) as draft:
-                write_recordings(draft)
-        return path
+    def recordings(self) -> Catalog:
+        """In memory, since reading labels from a file needs the `all` extra."""
+        return synthetic_catalog()
 
     def held_out(self) -> Dataset:
         return load_dataset(self.recordings(), _HORIZON, DataConfig(), ["test"])
