@@ -1,13 +1,16 @@
 """`mtid eval`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from mtid.cli.options import Data, Device, Settings, settings_from
 from mtid_runtime.cli.command import JsonFlag
-from mtid_runtime.cli.terminal import print_json
+from mtid_runtime.cli.terminal import print_json, print_table, say
+
+if TYPE_CHECKING:
+    from mtid.evaluation.evaluate import Evaluation
 
 
 def eval_command(
@@ -42,7 +45,7 @@ def eval_command(
     """Score a checkpoint on the test split, beside its guide and the baselines."""
     from mtid.evaluation.evaluate import evaluate
     from mtid.evaluation.predictions import check_predictions_output, write_predictions
-    from mtid.evaluation.presentation import check_plot_output, plot_errors, print_evaluation
+    from mtid.evaluation.presentation import check_plot_output, plot_errors
 
     if plot is not None:
         check_plot_output(plot)
@@ -73,4 +76,40 @@ def eval_command(
     if as_json:
         print_json(evaluation.to_json())
     else:
-        print_evaluation(evaluation)
+        _print(evaluation)
+
+
+def _print(evaluation: "Evaluation") -> None:
+    from mtid.evaluation import presentation as words
+
+    model, results = evaluation.model, evaluation.results()
+    say(words.summary(evaluation))
+    print_table(*words.score_table(evaluation))
+    say(words.SCORE_NOTE)
+    if note := words.confidence_note(evaluation):
+        say(note)
+    say("Error rate by position: " + ", ".join(f"{e:.1f}" for e in model.error_by_position))
+    if len(model.sub_chains) > 1:
+        print_table(
+            ["Sub-chain", "From", "SR", "mAcc", "mIoU"],
+            (
+                [chain["positions"], chain["source"]]
+                + [f"{chain[key]:.1f}" for key in ("sr", "macc", "miou")]
+                for chain in model.sub_chains
+            ),
+        )
+    rows = [
+        [r.name, *(f"{v:.2f}" for v in r.uncertainty.values())] for r in results if r.uncertainty
+    ]
+    if rows:
+        print_table(["Planner", "KL", "NLL", "ModePrec", "ModeRec"], rows)
+    if len(rows) == 1:
+        say(
+            "For the Noise and Deterministic baselines, train with --set diffusion.process=noise "
+            "or deterministic, and pass those checkpoints as --compare."
+        )
+    if evaluation.closed_loop is not None:
+        say()
+        say(words.loop_summary(evaluation.closed_loop, evaluation.window))
+        print_table(*words.loop_table(evaluation.closed_loop))
+        say(words.loop_note(evaluation.closed_loop))

@@ -9,7 +9,6 @@ from mtid.data.dataset import Dataset
 from mtid.data.windows import observe
 from mtid.guide.examples import boundary_rows
 from mtid.guide.model import Guide
-from mtid.labels.reader import Split
 from mtid_runtime.core.progress import progress
 from mtid_runtime.routing.route import Route
 from mtid_runtime.routing.scoring import Query
@@ -37,16 +36,16 @@ class ClosedLoop:
     done_alone: LoopScores  # the same guide without the observation, and with weights of its own
 
 
-def replay(guide: Guide, dataset: Dataset, split: Split = "test") -> ClosedLoop:
-    """Ask before each step and after the last, with the true steps so far as `done`.
+def replay(guide: Guide, dataset: Dataset) -> ClosedLoop:
+    """Ask before each step of each test video and after its last, with the true steps as `done`.
 
     There is no goal and no task. The dataset must have the guide's ids.
     """
-    dataset.require(split)
-    router, videos = guide.router, len(dataset.usable[split])
+    dataset.require("test")
+    router, videos = guide.router, len(dataset.usable["test"])
     seeing, blind, rests = [], [], []
     with progress("Replaying videos", videos) as advance:
-        for video in dataset.read_videos(split):
+        for video in dataset.read_videos("test"):
             steps = [step.id for step in video.steps]
             starts = observe(video.features, boundary_rows(video, dataset.window)[0])
             for index, values in enumerate(guide.evidence(starts)):

@@ -5,7 +5,6 @@ from pathlib import Path
 from mtid.config import WindowSetting
 from mtid.evaluation.closed_loop import ClosedLoop
 from mtid.evaluation.evaluate import Evaluation, Result
-from mtid_runtime.cli.terminal import print_table, say
 from mtid_runtime.core.atomic import check_output, publish, starts_with
 from mtid_runtime.core.text import printable
 from mtid_runtime.errors import InputError
@@ -14,40 +13,6 @@ Table = tuple[list[str], list[list[str]]]
 
 SCORE_NOTE = "Percent, with 95% bootstrap intervals over videos. mIoU is the set IoU of each plan."
 _PLOT_MARK = "MTID error-by-position plot"
-
-
-def print_evaluation(evaluation: Evaluation) -> None:
-    model, results = evaluation.model, evaluation.results()
-    say(summary(evaluation))
-    print_table(*score_table(evaluation))
-    say(SCORE_NOTE)
-    if note := confidence_note(evaluation):
-        say(note)
-    say("Error rate by position: " + ", ".join(f"{e:.1f}" for e in model.error_by_position))
-    if len(model.sub_chains) > 1:
-        print_table(
-            ["Sub-chain", "From", "SR", "mAcc", "mIoU"],
-            (
-                [chain["positions"], chain["source"]]
-                + [f"{chain[key]:.1f}" for key in ("sr", "macc", "miou")]
-                for chain in model.sub_chains
-            ),
-        )
-    rows = [
-        [r.name, *(f"{v:.2f}" for v in r.uncertainty.values())] for r in results if r.uncertainty
-    ]
-    if rows:
-        print_table(["Planner", "KL", "NLL", "ModePrec", "ModeRec"], rows)
-    if len(rows) == 1:
-        say(
-            "For the Noise and Deterministic baselines, train with --set diffusion.process=noise "
-            "or deterministic, and pass those checkpoints as --compare."
-        )
-    if evaluation.closed_loop is not None:
-        say()
-        say(loop_summary(evaluation.closed_loop, evaluation.window))
-        print_table(*loop_table(evaluation.closed_loop))
-        say(loop_note(evaluation.closed_loop))
 
 
 def summary(evaluation: Evaluation) -> str:

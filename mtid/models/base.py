@@ -25,30 +25,18 @@ UNRECORDED = "?"  # in `trained_on`, for the videos of a checkpoint that had no 
 Graphs = dict[GraphName, Callable[..., Any]]
 
 
-class _Scores(NamedTuple):
+class PlanOutput(NamedTuple):
     task_logits: Tensor | None  # (B, C); None for a model without tasks
     scores: Tensor  # (B, T, A) from `plan`, (B, samples, T, A) from `sample`
+    steps: Tensor  # ids, in the shape of `scores` less its last axis
 
 
-class PlanOutput(_Scores):
-    _chosen: Tensor | None = None
-
-    @property
-    def steps(self) -> Tensor:
-        """PyTorch's one way from scores to step ids, which the runtime does not share."""
-        return self.scores.argmax(dim=-1) if self._chosen is None else self._chosen
-
-    def choosing(self, steps: Tensor) -> "PlanOutput":
-        """These scores, with steps that need not be each position's best."""
-        out = PlanOutput(*self)
-        out._chosen = steps
-        return out
-
-    def within(self, allowed: Sequence[int]) -> "PlanOutput":
-        if self._chosen is not None or not allowed:
-            return self
-        ids = torch.tensor(sorted(allowed), device=self.scores.device)
-        return self.choosing(ids[PlanOutput(None, self.scores[..., ids]).steps])
+def best_steps(scores: Tensor, allowed: Sequence[int] = ()) -> Tensor:
+    """PyTorch's one way from scores to step ids, among any `allowed`. The runtime has its own."""
+    if not allowed:
+        return scores.argmax(dim=-1)
+    ids = torch.tensor(sorted(allowed), device=scores.device)
+    return ids[scores[..., ids].argmax(dim=-1)]
 
 
 class Batch(NamedTuple):
@@ -123,7 +111,10 @@ class PlannerModel(nn.Module, ABC):
     def _sample(
         self, start: Tensor, goal: Tensor, noise: Tensor, task: int | None, ddim_steps: int
     ) -> PlanOutput:
-        """Plan from scaled observations (B, O) and noise (B, samples, T, A)."""
+        """Plan from scaled observations (B, O) and noise (B, samples, T, A).
+
+        With a `task`, the steps must be among those of `problem.task_mask[task]`.
+        """
 
     def graphs(self) -> Graphs:
         """The functions to export, in run order, with the inputs and outputs of docs/formats.md.
@@ -167,7 +158,7 @@ class PlannerModel(nn.Module, ABC):
     ) -> PlanOutput:
         """One plan per query, from unscaled observations (B, O) and unmasked noise (B, T, A)."""
         out = self.sample(starts, goals, noise, seed=seed, task=task, ddim_steps=ddim_steps)
-        return PlanOutput(out.task_logits, out.scores[:, 0]).choosing(out.steps[:, 0])
+        return PlanOutput(out.task_logits, out.scores[:, 0], out.steps[:, 0])
 
     @torch.no_grad()
     def sample(
@@ -206,9 +197,8 @@ class PlannerModel(nn.Module, ABC):
                 "scale, and that training did not diverge."
             )
         logits = [part.task_logits for part in parts if part.task_logits is not None]
-        allowed = () if given is None else problem.task_mask[given]
-        steps = torch.cat([part.within(allowed).steps for part in parts])
-        return PlanOutput(torch.cat(logits) if logits else None, scores).choosing(steps)
+        steps = torch.cat([part.steps for part in parts])
+        return PlanOutput(torch.cat(logits) if logits else None, scores, steps)
 
 
 def _on_host(values: Tensor | ArrayLike) -> ArrayLike:

@@ -30,5 +30,6 @@ class GuidePlanner(PlannerModel):
             torch.tensor(np.array([getattr(plan, field) for plan in plans]), device=self.device)
             for field in ("task_logits", "scores", "step_ids")
         )
-        out = PlanOutput(logits, scores[:, None].expand(noise.shape))
-        return out.choosing(steps[:, None].expand(noise.shape[:3]))
+        return PlanOutput(
+            logits, scores[:, None].expand(noise.shape), steps[:, None].expand(noise.shape[:3])
+        )

@@ -1,4 +1,8 @@
-"""Plan without PyTorch: `bundle` → `backends` → `planning`, `routing`; `vision`, `robot`, `cli`."""
+"""Plan without PyTorch.
+
+Each layer imports only those before it: `errors`, `core`, `bundle`, `backends`; then `sampling`,
+`routing` and `vision`, which do not know each other; then `planner`, `report`, `robot` and `cli`.
+"""
 
 from mtid_runtime.backends.onnx_sessions import share_thread_pool
 from mtid_runtime.core.plan import Alternative, Plan

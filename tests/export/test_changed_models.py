@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from mtid.checkpoint import load_checkpoint, load_model
 from mtid.config import Config, setting
-from mtid.models.base import Objective, PlannerModel, PlanOutput
+from mtid.models.base import Objective, PlannerModel, PlanOutput, best_steps
 from mtid.models.diffusion import unet
 from mtid.models.kind import Kind, compact_stage
 from mtid.models.registry import KINDS
@@ -53,7 +53,8 @@ class MlpPlanner(PlannerModel):
         return [Objective("planner", self.network, loss)]
 
     def _sample(self, start, goal, noise, task, ddim_steps):
-        return PlanOutput(None, self.logits(start, goal)[:, None].expand(noise.shape))
+        scores = self.logits(start, goal)[:, None].expand(noise.shape)
+        return PlanOutput(None, scores, best_steps(scores))
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """`Planner.route`, with a guide that has learnt the synthetic recordings."""
 
 import dataclasses
+import enum
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -169,6 +170,12 @@ def test_a_history_with_mistakes_gets_a_sensible_route(router, tea, done):
 def test_bad_input_is_refused(router, tea, arguments, message):
     with pytest.raises(InputError, match=message):
         router.route(**({"start": tea.starts[0]} | arguments))
+
+
+def test_a_name_may_be_any_kind_of_text(router, tea):
+    step = enum.Enum("Step", {"STIR": "stir"}, type=str).STIR
+    route = router.route(tea.starts[3], step, done=np.array(tea.steps[:3]))
+    assert route == router.route(tea.starts[3], "stir", done=tea.steps[:3])
 
 
 def test_constraints_that_nothing_can_meet_are_named(router, tea):

@@ -65,6 +65,8 @@ def test_the_users_choice_of_telemetry_stands(monkeypatch):
         ("aarch64", "0-3,6", "1.4.0", True),
         ("aarch64", "0-7", "1.23.2", False),
         ("aarch64", "0-3,6", "1.32.0", False),
+        ("aarch64", "0-3,6", "1.32.0.dev20261201+jetson", False),
+        ("aarch64", "0-3,6", None, True),
         ("x86_64", "0-3,6", "1.23.2", False),
     ],
 )

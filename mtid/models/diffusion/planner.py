@@ -4,7 +4,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mtid.models.base import ROWS_PER_PASS, Batch, Graphs, Objective, PlannerModel, PlanOutput
+from mtid.models.base import (
+    ROWS_PER_PASS,
+    Batch,
+    Graphs,
+    Objective,
+    PlannerModel,
+    PlanOutput,
+    best_steps,
+)
 from mtid.models.diffusion import DiffusionConfig
 from mtid.models.diffusion.classifier import MlpClassifier, TransformerClassifier
 from mtid.models.diffusion.interpolation import Interpolation
@@ -104,14 +112,16 @@ class DiffusionPlanner(PlannerModel):
         logits = self.classifier(start, goal)
         tasks = logits.argmax(dim=1) if task is None else torch.full_like(logits[:, 0], task).long()
         condition = self.condition(start, goal, self._one_hot(tasks))
-        times, scores = self.times(ddim_steps), []
+        times, parts = self.times(ddim_steps), []
         initial = (noise * self.noise_mask()[tasks, None, None]).flatten(0, 1)
         for rows in torch.arange(len(initial), device=self.device).split(ROWS_PER_PASS):
             shared = [part[rows // noise.shape[1]] for part in condition]
-            scores.append(
+            parts.append(
                 ddim_sample(self.predict, initial[rows], times, self.alphas_cumprod, *shared)
             )
-        return PlanOutput(logits, torch.cat(scores).reshape(noise.shape))
+        scores = torch.cat(parts).reshape(noise.shape)
+        allowed = () if task is None else self.problem.task_mask[task]
+        return PlanOutput(logits, scores, best_steps(scores, allowed))
 
     def objectives(self) -> list[Objective]:
         classifier = Objective("classifier", self.classifier, self._task_loss, "train_classifier")

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mtid.data.windows import sub_chain_positions
-from mtid.models.base import ROWS_PER_PASS, Batch, Objective, PlannerModel, PlanOutput
+from mtid.models.base import ROWS_PER_PASS, Batch, Objective, PlannerModel, PlanOutput, best_steps
 from mtid.models.skip_plan import DecoderConfig, SkipPlanConfig
 from mtid.problem import Problem
 from mtid_runtime.core.observations import OBSERVATION_SECONDS
@@ -105,7 +105,8 @@ class SkipPlanner(PlannerModel):
     def _sample(
         self, start: Tensor, goal: Tensor, noise: Tensor, task: int | None, ddim_steps: int
     ) -> PlanOutput:
-        return PlanOutput(None, self.network(start, goal)[0][:, None].expand(noise.shape))
+        scores = self.network(start, goal)[0][:, None].expand(noise.shape)
+        return PlanOutput(None, scores, best_steps(scores))
 
     @torch.no_grad()
     def sub_chain_steps(self, start: ArrayLike, goal: ArrayLike) -> Tensor | None:
@@ -113,7 +114,7 @@ class SkipPlanner(PlannerModel):
             return None
         ends = (torch.as_tensor(x, device=self.device).split(ROWS_PER_PASS) for x in (start, goal))
         parts = [self.network(*map(self.scaler, pair))[1] for pair in zip(*ends, strict=True)]
-        return PlanOutput(None, torch.cat(parts)).steps
+        return best_steps(torch.cat(parts))
 
     def objectives(self) -> list[Objective]:
         return [Objective("planner", self.network, self._loss)]

@@ -8,11 +8,13 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+from packaging.version import Version
+
 from mtid_runtime.core.extras import decline_telemetry
 from mtid_runtime.errors import BackendError
 
 _CPUS = Path("/sys/devices/system/cpu")
-_SURVIVES_OFFLINE_CORES = (1, 32)
+_SURVIVES_OFFLINE_CORES = "1.32"
 
 
 def load_onnxruntime() -> Any:
@@ -25,12 +27,13 @@ def load_onnxruntime() -> Any:
         raise BackendError(f"ONNX Runtime does not load ({error}). Install it again.") from None
 
 
-def is_at_least(version: str | None) -> bool:
-    return version is None or _release(load_onnxruntime().__version__) >= _release(version)
+def is_at_least(least: str | None) -> bool:
+    return least is None or _reaches(load_onnxruntime().__version__, least)
 
 
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
+def _reaches(installed: str, least: str) -> bool:
+    """A nightly or vendor's build counts as the release that it is named after."""
+    return Version(installed).release >= Version(least).release
 
 
 def _check_cores() -> None:
@@ -39,12 +42,12 @@ def _check_cores() -> None:
     except OSError:
         return
     installed = _installed_version()
-    if offline and _release(installed) < _SURVIVES_OFFLINE_CORES:
+    if offline and not (installed and _reaches(installed, _SURVIVES_OFFLINE_CORES)):
         raise BackendError(
             f"CPU cores {', '.join(map(str, sorted(offline)))} are offline, and ONNX Runtime "
-            f"{installed} would then abort this process. Choose a power mode with every core "
-            "online (`sudo nvpmodel -m MODE`; see /etc/nvpmodel.conf), use the tensorrt back end, "
-            "or install ONNX Runtime 1.32 or later, which needs Python 3.11."
+            f"{installed or 'of an unknown version'} would then abort this process. Choose a power "
+            "mode with every core online (`sudo nvpmodel -m MODE`; see /etc/nvpmodel.conf), use "
+            "the tensorrt back end, or install ONNX Runtime 1.32 or later, which needs Python 3.11."
         )
 
 
@@ -54,8 +57,8 @@ def _cores(state: str) -> set[int]:
     return {core for first, last in spans for core in range(int(first), int(last or first) + 1)}
 
 
-def _installed_version() -> str:
+def _installed_version() -> str | None:
     for distribution in ("onnxruntime", "onnxruntime-gpu"):
         with suppress(PackageNotFoundError):
             return version(distribution)
-    return "of an unknown version"
+    return None

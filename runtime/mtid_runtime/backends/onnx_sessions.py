@@ -45,13 +45,11 @@ def _configure_pool(onnxruntime: Any) -> None:
         _Pool.configured = True
 
 
-def open_session(model: Path | bytes, threads: int | None = None, *, optimise: bool = True) -> Any:
+def open_session(model: Path | bytes, threads: int | None = None) -> Any:
     onnxruntime = load_onnxruntime()
     _configure_pool(onnxruntime)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # failures arrive as exceptions
-    if not optimise:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if not _has_vnni():  # the fast x86 INT8 kernel would saturate; this picks the exact one
         options.add_session_config_entry("session.x64quantprecision", "1")
     if _Pool.configured:

@@ -1,6 +1,7 @@
 """Which encoder made a set of features, and how frames are prepared for it.
 
-The same record is stored in `dataset.json`, the checkpoint and the bundle's manifest.
+Feature extraction and the robot both normalise frames here. The same record is stored in
+`dataset.json`, the checkpoint and the bundle's manifest.
 """
 
 from collections.abc import Sequence

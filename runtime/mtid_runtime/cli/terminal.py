@@ -1,7 +1,4 @@
-"""What the commands print: results on standard output, everything else on standard error.
-
-Rich is imported at first use, so that a robot's process that only plans is spared its memory.
-"""
+"""What the commands print: results on standard output, everything else on standard error."""
 
 import json
 from collections.abc import Iterable, Sequence

@@ -47,7 +47,11 @@ def starts_with(marker: bytes, within: int = 0) -> Callable[[Path], bool]:
 
 @contextmanager
 def locked(folder: Path, *, wait: bool = True) -> Iterator[bool]:
-    """Hold a folder's lock. Yields False if another process has it, or locks are unsupported."""
+    """Hold a folder's lock. Yields False if another process has it, or locks are unsupported.
+
+    The lock is on the folder itself, where a lock library would make a file: it needs no write
+    access, leaves nothing among the user's files, and ends with its process.
+    """
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:

@@ -45,6 +45,7 @@ class StepNames:
     """Finds the steps that a user named. A benchmark may give several steps one name."""
 
     def __init__(self, steps: Sequence[str]) -> None:
+        self._steps = steps
         self.ids: dict[str, list[int]] = {}
         for index, name in enumerate(steps):
             self.ids.setdefault(name, []).append(index)
@@ -54,10 +55,8 @@ class StepNames:
         """The name as it is in `ids`."""
         if not isinstance(name, str):
             raise InputError(f"{argument} takes names of steps, not {reprlib.repr(name)}.")
-        if name in self.ids:
-            return str(name)  # it may be NumPy's
-        if (tidy := unicodedata.normalize("NFC", name).strip()) in self.ids:
-            return tidy
+        if ids := self.ids.get(name) or self.ids.get(unicodedata.normalize("NFC", name).strip()):
+            return self._steps[ids[0]]
         shown = name[:200]
         nearest = ", ".join(map(repr, difflib.get_close_matches(shown, self.ids, 3, 0)))
         raise InputError(f"Unknown step {shown!r} in {argument}. The closest steps: {nearest}.")

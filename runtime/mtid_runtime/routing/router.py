@@ -68,7 +68,7 @@ class Router:
         verdicts: list[bool] = []
         for ends in self._paired(starts, goals):
             evidence = Evidence.split(ends, len(self.knowledge.steps))
-            verdicts += self._familiar(evidence).all(axis=0).tolist()
+            verdicts += map(all, self._familiar(evidence).T.tolist())
         return verdicts
 
     def read(self, values: Floats) -> Evidence:
@@ -78,7 +78,7 @@ class Router:
         return Evidence.split(values, len(self.knowledge.steps))
 
     def _paired(self, starts: Floats, goals: Floats) -> Iterator[Floats]:
-        """The network's output for some starts and their goals, (2, queries, E), part by part."""
+        """The network's output for some starts and their goals, (2, queries, E), in chunks."""
         for first in range(0, len(starts), _PAIRS_PER_CALL):
             rows = slice(first, first + _PAIRS_PER_CALL)
             values = self._network(np.concatenate([starts[rows], goals[rows]]))
@@ -86,8 +86,8 @@ class Router:
 
     def _familiar(self, seen: Evidence) -> NDArray[np.bool_]:
         low, high = self.knowledge.log_sizes
-        familiar: NDArray[np.bool_] = (seen.likeness >= self.knowledge.min_likeness).all(axis=-1)
-        return familiar & (low <= seen.log_size) & (seen.log_size <= high)
+        alike = (seen.likeness >= self.knowledge.min_likeness).all(axis=-1)
+        return alike & (low <= seen.log_size) & (seen.log_size <= high)
 
     def _in_ids(self, query: RouteQuery, start: Evidence, goal: Evidence | None = None) -> Query:
         task = None if query.task is None else self.knowledge.tasks.index(query.task)

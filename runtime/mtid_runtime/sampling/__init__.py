@@ -1,1 +1,1 @@
-"""Plans from a bundle's planning graphs: the noise, and the way from scores to steps."""
+"""Plans from a bundle's planning graphs: `noise`, and the `sampler` that runs them and votes."""

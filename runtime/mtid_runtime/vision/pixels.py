@@ -1,4 +1,4 @@
-"""Prepare frames for an encoder. Feature extraction and the robot both go through here."""
+"""Fit frames to an encoder's size. Feature extraction and the robot both go through here."""
 
 import numpy as np
 from numpy.typing import ArrayLike
