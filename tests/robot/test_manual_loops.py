@@ -1,0 +1,66 @@
+"""The manual's loops, as they are printed, with a robot that stacks blocks."""
+
+import re
+
+import pytest
+from PIL import Image
+
+from tests.manual import ROOT, programs
+from tests.robot.blocks import STEPS, TASK, stretches
+
+
+class Robot:
+    """Its camera shows each step as it is carried out."""
+
+    def __init__(self):
+        self.done, self.deliver = [], lambda frame, seconds: None
+
+    def on_frame(self, deliver):
+        self.deliver = deliver
+        self.show()
+
+    def show(self):
+        for frame, seconds in stretches()[len(self.done)]:
+            self.deliver(frame, seconds)
+
+    def carry_out(self, step):
+        self.done.append(step)
+        self.show()
+        return True
+
+    def pause(self, reason):
+        raise AssertionError(reason)
+
+
+@pytest.fixture(autouse=True)
+def never_stale(monkeypatch):
+    monkeypatch.setattr("time.monotonic", lambda: 0.0)
+
+
+def run(program, bundle, **names):
+    program = re.sub(r'"\w+\.bundle"', lambda _: repr(str(bundle.root)), program)
+    # Both tasks begin with an empty table, so the loop must be told which one is meant.
+    program = program.replace("route(look(),", f"route(look(), task={TASK!r},")
+    exec(program.replace('"serve"', repr(STEPS[-1])), names)
+    return names
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/routes.md", "docs/robot.md"])
+def test_the_loop_carries_out_the_task(page, blocks_bundle, planner):
+    robot = Robot()
+
+    def look():
+        return planner.vision.frames(*zip(*stretches()[len(robot.done)], strict=True))
+
+    loop = next(program for program in programs(ROOT / page) if "carry_out(" in program)
+    names = run(
+        loop, blocks_bundle, robot=robot, camera=robot, look=look, carry_out=robot.carry_out
+    )
+    assert robot.done == STEPS and names["route"].finished
+
+
+def test_the_rolling_buffer_gives_a_plan(blocks_bundle, planner, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Image.fromarray(stretches()[-1][-1][0]).save("done.jpg")
+    _, example = programs(ROOT / "docs/robot.md")
+    assert run(example, blocks_bundle, planner=planner, camera=Robot())["plan"].steps == STEPS
