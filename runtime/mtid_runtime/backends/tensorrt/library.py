@@ -5,6 +5,8 @@ from collections import deque
 from functools import cache
 from typing import Any, TypeVar
 
+from packaging.version import Version
+
 from mtid_runtime.core.progress import log
 from mtid_runtime.errors import BackendError
 
@@ -43,7 +45,7 @@ class TensorRT:
 
     @property
     def release(self) -> tuple[int, ...]:
-        return tuple(int(part) for part in self.version.split(".")[:2])
+        return Version(self.version).release[:2]
 
     def check(self, result: T | None, action: str, error: type[BackendError] = BackendError) -> T:
         if result is None or result is False:
