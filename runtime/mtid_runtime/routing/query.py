@@ -66,8 +66,6 @@ class QueryMaker:
                 return as_observation(value, self._width, "goal").copy()
             case "task":
                 return self._tasks[task_id(self._tasks, value)]
-            case "done" if isinstance(value, Set):
-                raise InputError("done must be a list of step names in order, not a set.")
             case "done":
                 return self._names(value, "done")
             case "avoid":
@@ -79,14 +77,21 @@ class QueryMaker:
         raise TypeError(f"A route has no argument {argument!r}.")
 
     def _names(self, names: object, argument: str) -> tuple[str, ...]:
-        if isinstance(names, str | bytes | Mapping) or not isinstance(names, Iterable):
-            example = f", such as [{names!r}]" if isinstance(names, str) else ""
-            raise InputError(
-                f"{argument} must be a list of step names{example}, not a {type(names).__name__}."
-            )
-        given = list(itertools.islice(names, MAX_NAMES + 1))
+        given = names if isinstance(names, list | tuple) else _listed(names, argument)
         if len(given) > MAX_NAMES:
             raise InputError(
                 f"{argument} has too many names; the limit is {MAX_NAMES:,}. Reset it between runs."
             )
         return tuple([self._steps.spelling(name, argument) for name in given])
+
+
+def _listed(names: object, argument: str) -> list[object]:
+    """Any other collection of names, read no further than just past the limit."""
+    if argument == "done" and isinstance(names, Set):
+        raise InputError("done must be a list of step names in order, not a set.")
+    if isinstance(names, str | bytes | Mapping) or not isinstance(names, Iterable):
+        example = f", such as [{names!r}]" if isinstance(names, str) else ""
+        raise InputError(
+            f"{argument} must be a list of step names{example}, not a {type(names).__name__}."
+        )
+    return list(itertools.islice(names, MAX_NAMES + 1))
