@@ -13,7 +13,6 @@ from mtid.data.layouts import DataSource
 from mtid.data.windows import Windows
 from mtid.evaluation.matching import check_unseen, load_for_model
 from mtid.evaluation.metrics import score
-from mtid.models.base import DDIM_STEPS
 from mtid_export.queries import Queries, queries_for_search, queries_like_unseen
 from mtid_export.verification import (
     checking_backend,
@@ -81,7 +80,7 @@ def check_parity(
         check_unseen(model, dataset, checkpoint, allow_trained_videos)
         queries = Queries.with_noise(test.start, test.goal, model)
     with _open(bundle, backend, precision) as opened:
-        reference = reference_answers(model, queries, DDIM_STEPS if fast else manifest.ddim_steps)
+        reference = reference_answers(model, queries, manifest.untouched_steps)
         at_export = manifest.verification[opened.precision]
         least = at_export.min_agreement
         if fast:  # it spends its budget, so other queries may fall a little short by chance

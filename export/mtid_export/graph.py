@@ -75,7 +75,7 @@ class Graph:
         if not computed:
             return dict
         model.graph.output.extend(map(helper.make_empty_tensor_value_info, computed))
-        session = open_session(model.SerializeToString(), optimise=False)
+        session = open_session(model.SerializeToString())
         weights = part.contiguous().weights
 
         def run(feed: Values) -> Values:

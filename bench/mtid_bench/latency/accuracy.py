@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mtid_bench.latency.lineup import stored_queries
+from mtid_bench.latency.lineup import stored_queries, untouched_scores
 from mtid_bench.latency.worker import Queries
-from mtid_runtime.backends.selftest import read_stored_answers
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.core.agreement import plans_agree
 from mtid_runtime.core.arrays import Floats
@@ -30,7 +29,7 @@ Measure = tuple[str, dict[Path, Accuracy]]  # its description, and how it judges
 
 def agreement_accuracy(bundles: Sequence[Bundle]) -> Measure:
     """Each bundle is judged against the answers that it stores, which are its own checkpoint's."""
-    answers = {bundle.root: read_stored_answers(bundle)["scores"] for bundle in bundles}
+    answers = {bundle.root: untouched_scores(bundle) for bundle in bundles}
     which = f"{len(answers[bundles[0].root])}" if len(bundles) == 1 else "each bundle's own"
     return f"plans equal to PyTorch's on {which} stored queries (give --data for SR)", {
         bundle.root: Accuracy(stored_queries(bundle), partial(_agreement, answers[bundle.root]))

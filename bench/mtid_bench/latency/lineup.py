@@ -12,9 +12,10 @@ from mtid_bench.isolation import Isolated
 from mtid_bench.latency.contenders import Case, Entry, further_cases
 from mtid_bench.latency.worker import Facts, Queries, Worker
 from mtid_runtime.backends.onnx_runtime import cpu_paths
-from mtid_runtime.backends.selftest import read_stored_answers, relative_error
+from mtid_runtime.backends.selftest import UNTOUCHED_SCORES, read_stored_answers, relative_error
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.core.agreement import FP32_TOLERANCE
+from mtid_runtime.core.arrays import Floats
 from mtid_runtime.core.precisions import INTEGER, PRECISIONS, TABLE
 from mtid_runtime.core.progress import log
 from mtid_runtime.errors import BackendError, MtidError
@@ -29,6 +30,7 @@ class Seat:
     facts: Facts
     bundle: Bundle
     ours: bool
+    ddim_steps: int
     max_abs_error: float
     cases: list[Case]
 
@@ -59,15 +61,18 @@ class Lineup:
                         wanted.append(low)
 
     def add(self, entry: Entry, bundle: Bundle, cases: list[Case]) -> Seat:
-        stored, steps = read_stored_answers(bundle), bundle.manifest.ddim_steps
+        """A peer runs the untouched model, even beside a fast bundle."""
+        manifest, ours, untouched = bundle.manifest, entry.kind == "ours", untouched_scores(bundle)
+        expected = read_stored_answers(bundle)["scores"] if ours else untouched
+        steps = manifest.ddim_steps if ours else manifest.untouched_steps
         queries = stored_queries(bundle)
         with ExitStack() as unless_seated:
             worker = Isolated(Worker())
             unless_seated.callback(worker.close)
             facts = worker.call(Worker.load, entry, queries)
             scores, precision = worker.call(Worker.scores, queries), facts.precision
-            error = float(np.abs(scores - stored["scores"]).max())
-            relative = relative_error(stored["scores"], scores)
+            error = float(np.abs(scores - expected).max())
+            relative = relative_error(expected, scores)
             too_far = precision == "fp32" and error > FP32_TOLERANCE
             if too_far or relative is None or relative > TABLE[precision].tolerance:
                 raise BackendError(
@@ -75,12 +80,15 @@ class Lineup:
                     f"from those in {bundle.root}. Check that both come from one checkpoint."
                 )
             self.stack.push(unless_seated.pop_all())
-        usual = bundle.manifest.schedule is None or steps == 10
+        usual = manifest.schedule is None or steps == 10
         name = self._label(bundle) + facts.name
+        if ours and manifest.fast:
+            name += ", fast"
         if not usual:
             name += f", {steps} step" if steps == 1 else f", {steps} steps"
         log.info("Loaded %s in %.1f s.", name, facts.load_s)
-        self.seats.append(Seat(worker, name, facts, bundle, entry.kind == "ours", error, cases))
+        error = float(np.abs(scores - untouched).max())
+        self.seats.append(Seat(worker, name, facts, bundle, ours, steps, error, cases))
         return self.seats[-1]
 
     def add_peers(
@@ -116,3 +124,8 @@ class Lineup:
 def stored_queries(bundle: Bundle) -> Queries:
     stored = read_stored_answers(bundle)
     return stored["start"], stored["goal"], stored["noise"]
+
+
+def untouched_scores(bundle: Bundle) -> Floats:
+    """PyTorch's, for the stored queries."""
+    return read_stored_answers(bundle)[UNTOUCHED_SCORES if bundle.manifest.fast else "scores"]

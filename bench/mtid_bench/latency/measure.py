@@ -108,7 +108,7 @@ def _prepare_peers(bundle: Bundle, checkpoint: Path, plain: Path | None) -> int:
     if plain is not None:
         log.info("Exporting the plain graphs.")
         export_plain(model, plain)
-    return plain_weight_bytes(model, bundle.manifest.ddim_steps)
+    return plain_weight_bytes(model, bundle.manifest.untouched_steps)
 
 
 def _time(rows: list[_Row], runs: int, threads: int) -> list[list[float]]:
@@ -137,7 +137,7 @@ def _result(row: _Row, seconds: list[float], bandwidth: float, accuracy: Accurac
         max_ms=slowest,
         device=facts.device,
         precision=facts.precision,
-        ddim_steps=seat.bundle.manifest.ddim_steps,
+        ddim_steps=seat.ddim_steps,
         batch=case.batch,
         samples=case.samples,
         stages_ms=stages,

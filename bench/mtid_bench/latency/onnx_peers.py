@@ -21,7 +21,7 @@ class OnnxPeer(Peer):
     def __init__(self, entry: Entry) -> None:
         assert entry.source is not None
         manifest = read_manifest(entry.bundle)
-        super().__init__(len(manifest.tasks), manifest.schedule)
+        super().__init__(len(manifest.tasks), manifest.untouched_schedule)
         openvino = entry.kind == "plain-openvino"
         self.name = f"plain export, {'openvino' if openvino else 'onnxruntime'}"
         load = _load_openvino if openvino else _load_onnxruntime

@@ -80,7 +80,8 @@ def load_torch_peer(entry: Entry) -> TorchPeer:
     torch.set_num_threads(entry.threads)
     cuda = entry.backend == "tensorrt" and torch.cuda.is_available()
     model = load_model(entry.source).requires_grad_(False)
-    peer = TorchPeer(model, read_manifest(entry.bundle).schedule, "cuda" if cuda else "cpu", cuda)
+    schedule = read_manifest(entry.bundle).untouched_schedule
+    peer = TorchPeer(model, schedule, "cuda" if cuda else "cpu", cuda)
     peer.weight_bytes = entry.weight_bytes // 2 if cuda else entry.weight_bytes
     if entry.kind == "compile":
         options: dict[str, Any] = {"freezing": True}  # folds and prepacks constant weights

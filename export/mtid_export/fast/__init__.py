@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from mtid.models.base import DDIM_STEPS
 from mtid_export.draft import Draft
+from mtid_export.fast.branches import dropped_modules
 from mtid_export.fast.descent import descend
 from mtid_export.fast.ranks import narrowed
 from mtid_export.fast.rehearsal import Rehearsal
@@ -87,7 +88,6 @@ class _Search:
         start = Variant(
             {name: exact.graphs[name].contiguous() for name in exact.manifest.pipeline},
             (wishes.ddim_steps or DDIM_STEPS) if stepped else 1,
-            {},
         )
         width = 1 if not wishes.precisions or set(wishes.precisions) & set(INTEGER) else 4
         free_steps = stepped and wishes.ddim_steps is None
@@ -153,7 +153,7 @@ class _Search:
         record = FastSearch(
             min_agreement=self._wishes.min_agreement,
             precision=precision,
-            dropped=tuple(variant.dropped.values()),
+            dropped=tuple(dropped_modules(self._path[0], variant)),
             narrowed=tuple(narrowed(variant)),
             untouched_times=exact.manifest.schedule.times if exact.manifest.schedule else (),
             weight_bytes=draft.manifest.weight_bytes(precision),

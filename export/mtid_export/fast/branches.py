@@ -3,11 +3,11 @@
 A branch is whatever leads to one side of a sum and nowhere else.
 """
 
-import dataclasses
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
@@ -64,10 +64,15 @@ def _drop(name: GraphName, total: str, branch: str, mean: Array, old: Variant) -
 
     left = {y for graph in graphs.values() for node in graph.nodes for y in node.output}
     gone = [n for graph in old.graphs.values() for n in graph.nodes if left.isdisjoint(n.output)]
-    if not (products := [node for node in gone if node.op_type in PRODUCTS]):
+    if not (layers := {layer_of(node) for node in gone if node.op_type in PRODUCTS}):
         return None
-    within = {node.output[0] for node in gone}
-    dropped = {key: layer for key, layer in old.dropped.items() if key not in within}
-    return dataclasses.replace(
-        old, graphs=graphs, dropped=dropped | {total: layer_of(products[-1])}
-    )
+    return Variant(graphs, old.steps, old.dropped | layers)
+
+
+def dropped_modules(whole: Variant, cut: Variant) -> list[str]:
+    """The largest modules of which no layer is left."""
+    nodes = (node for graph in whole.graphs.values() for node in graph.nodes)
+    left = {layer_of(node) for node in nodes if node.op_type in PRODUCTS} - cut.dropped
+    in_use = {module for layer in left for module in accumulate(layer.split("."), "{}.{}".format)}
+    around = (accumulate(layer.split("."), "{}.{}".format) for layer in cut.dropped)
+    return sorted({next((m for m in modules if m not in in_use), "") for modules in around} - {""})

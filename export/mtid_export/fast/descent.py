@@ -19,7 +19,7 @@ from mtid_export.queries import Queries
 from mtid_runtime.core.progress import progress
 
 # The harm allowed for making a plan e times as fast, in budgets.
-_PRICES = tuple(2.0**power for power in range(-3, 4))
+_PRICES = tuple(2.0**power for power in range(-2, 6))
 _LEAST_BUDGET = 0.002
 _LEAST_SAVING = 0.003  # of a plan's cost; the rest is not worth a trial
 
@@ -34,9 +34,9 @@ def descend(
     descent = _Descent(start, rehearsal, fit, max(budget, _LEAST_BUDGET), width)
     fewer = [Cut(("steps", n), partial(_with_steps, n)) for n in range(1, DDIM_STEPS) if steps]
     with progress("Cutting the model down", len(_PRICES)) as advance:
+        descent.make_all([[cut] for cut in fewer], _PRICES[0])  # first, so that trials are quick
         for price in _PRICES:
             if not descent.spent:
-                descent.make_all([[cut] for cut in fewer], price)
                 # Layers are narrowed once the branches that cost nothing have gone.
                 ladders = descent.survey(with_ranks=price > _PRICES[0])
                 descent.make_all(ladders + [[cut] for cut in fewer], price)
@@ -99,8 +99,8 @@ class _Descent:
         share = self._saved.get(cut.key, self.cost) / self.cost
         if share < _LEAST_SAVING:
             return None
-        # No single cut may leap over the budget, which finer ones could have spent better.
-        return min(-price * math.log(max(1 - share, 1e-9)), self._budget / 2)
+        # A cut that might leap over the budget waits, until finer ones have had their chance.
+        return min(-price * math.log(max(1 - share, 1e-9)), max(self._budget, price / 4) / 2)
 
     def _try(self, cut: Cut, price: float) -> bool:
         """Make the cut if it is worth it. False if it does too much harm."""
@@ -114,7 +114,7 @@ class _Descent:
         self._harms[cut.key] = trial.harm - self._trial.harm
         if not self._harms[cut.key] <= allowed:
             return False
-        if variant.dropped != self.path[-1].dropped:
+        if cut.key[0] == "branch":
             variant = self._joined(variant)
         self.path.append(variant)
         self.cost = variant.cost(self._width)

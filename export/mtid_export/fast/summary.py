@@ -12,7 +12,7 @@ def summary_rows(manifest: Manifest) -> list[tuple[str, str, str]]:
     fast = manifest.fast
     assert fast is not None
     dropped = [(name, "") for name in _numbers_joined(fast.dropped)] or [("none", "")]
-    rows = [("" if index else "Branches dropped", *row) for index, row in enumerate(dropped)]
+    rows = [("" if index else "Dropped", *row) for index, row in enumerate(dropped)]
     ranks = sorted(rank for _, rank in fast.narrowed)
     narrowed = f"{len(ranks)}, to ranks of {ranks[0]} to {ranks[-1]}" if ranks else "none"
     rows.append(("Layers narrowed", narrowed, ""))

@@ -23,7 +23,7 @@ class Variant:
 
     graphs: Mapping[GraphName, Graph]  # of a plan, in run order
     steps: int
-    dropped: Mapping[str, str]  # each branch's last layer, by the sum that it went into
+    dropped: frozenset[str] = frozenset()  # the layers of the branches that have gone
 
     def replacing(self, name: GraphName, graph: Graph) -> "Variant":
         return dataclasses.replace(self, graphs={**self.graphs, name: graph})

@@ -151,7 +151,7 @@ class FastSearch(Record):
 
     min_agreement: float  # the one budget, against the untouched ten-step model
     precision: Precision  # the CPU's default; the bytes and times are its
-    dropped: tuple[str, ...]  # residual branches, each named after its last layer
+    dropped: tuple[str, ...]  # the modules that went with their residual branches
     narrowed: tuple[tuple[str, int], ...]  # layers that became two thin ones, with the rank
     untouched_times: tuple[int, ...]  # of the ten-step model's DDIM steps, if it has any
     weight_bytes: int  # read by one plan
@@ -221,6 +221,10 @@ class Manifest(Record):
         if self.schedule is None or self.fast is None:
             return self.schedule
         return Schedule(self.schedule.alphas_cumprod, self.fast.untouched_times)
+
+    @property
+    def untouched_steps(self) -> int:
+        return len(schedule.times) if (schedule := self.untouched_schedule) else 1
 
     def weight_bytes(self, precision: Precision) -> int:
         """Bytes of weights that one plan reads."""
