@@ -9,9 +9,9 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, field_validator
 T = TypeVar("T")
 
 # What follows a key's name, by pydantic's type of error. Other types keep pydantic's own words.
+_KEY_PROBLEMS = {"missing": "is missing", "unexpected_keyword_argument": "is not known"}
 _PROBLEMS = {
-    "missing": "is missing",
-    "unexpected_keyword_argument": "is not known",
+    **_KEY_PROBLEMS,
     **dict.fromkeys(
         ("int_type", "int_parsing", "int_from_float"), "must be a whole number, not {value}"
     ),
@@ -21,6 +21,14 @@ _PROBLEMS = {
     "tuple_type": "must be a list, not {value}",
     "dataclass_type": "must be an object, not {value}",
 }
+
+
+class FieldError(ValueError):
+    """What a field's validator raises. Its text follows the field's name."""
+
+
+class KeysError(ValueError):
+    """A record lacks a key, or has one that is not known."""
 
 
 class Record:
@@ -38,7 +46,7 @@ class Record:
     def _flags_are_not_numbers(cls, value: object, validate: Any) -> object:
         result = validate(value)
         if isinstance(value, bool) and not isinstance(result, bool):
-            raise ValueError(f"must be a number, not {str(value).lower()}")
+            raise FieldError(f"must be a number, not {str(value).lower()}")
         return result
 
 
@@ -62,9 +70,10 @@ def from_plain(record: type[T], value: object, where: str = "") -> T:
     key = ".".join(str(part) for part in (where, *first["loc"]) if part != "")
     context = first.get("ctx", {})
     if "error" in context:
-        joint = " " if str(context["error"]).startswith("must") else "."
+        joint = " " if isinstance(context["error"], FieldError) else "."
         raise ValueError(f"{key}{joint}{context['error']}".lstrip("."))
     wording = _PROBLEMS.get(first["type"], "{message}, not {value}")
     message = first["msg"].replace("Input should", "must")
     problem = wording.format(**context, message=message, value=reprlib.repr(first["input"]))
-    raise ValueError(f"{key or 'the content'} {problem}")
+    kind = KeysError if first["type"] in _KEY_PROBLEMS else ValueError
+    raise kind(f"{key or 'the content'} {problem}")

@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 
 from mtid_runtime.core.plan import Alternative
-from mtid_runtime.core.records import Record, field_schemas, from_plain
+from mtid_runtime.core.records import FieldError, KeysError, Record, field_schemas, from_plain
 from mtid_runtime.errors import InputError
 from mtid_runtime.routing.query import MAX_NAMES, RouteQuery
 from mtid_runtime.routing.route import Route
@@ -32,7 +32,7 @@ def _expected(forms: str) -> WrapValidator:
         try:
             return handler(_few_keys(value))
         except ValueError:
-            raise ValueError(f"must be {forms}") from None
+            raise FieldError(f"must be {forms}") from None
 
     return WrapValidator(validate)
 
@@ -52,11 +52,11 @@ def read_request(record: type[T], body: bytes) -> T:
         raise HTTPException(400, f"The body is not JSON in UTF-8: {error}") from None
     try:
         return from_plain(record, _few_keys(value))
+    except KeysError as error:
+        keys = ", ".join(field_schemas(cast(type, record)))
+        raise InputError(f"{error}. This request takes {keys}.") from None
     except ValueError as error:
-        message = f"{error}."
-        if message.endswith((" is not known.", " is missing.")):
-            message += f" This request takes {', '.join(field_schemas(cast(type, record)))}."
-        raise InputError(message) from None
+        raise InputError(f"{error}.") from None
 
 
 _List = Annotated[list[T], Field(fail_fast=True)]
