@@ -4,8 +4,10 @@ import gc
 import importlib
 import json
 import os
+import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,7 @@ from mtid.features.encoders import load_encoder
 from mtid.training.trainer import train
 from mtid_bench.random_model import random_checkpoint
 from mtid_bench.synthetic import write_recordings
+from mtid_runtime.bundle import Bundle
 from mtid_runtime.cli.command import run
 from tests import simulator
 from tests.factories import copy_of, exported, random_model
@@ -85,6 +88,26 @@ def shared():
 
 
 @pytest.fixture(scope="session")
+def made_once(tmp_path_factory, worker_id):
+    """`made_once(name, fill)` is a folder that one worker fills. Each worker gets its own copy."""
+    own = tmp_path_factory.getbasetemp()
+    common = (own if worker_id == "master" else own.parent) / "made once"
+    common.mkdir(exist_ok=True)
+
+    def folder(name, fill):
+        with (common / f"{name}.lock").open("a+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not lock.seek(0, os.SEEK_END):
+                shutil.rmtree(common / name, ignore_errors=True)  # what a failed try has left
+                (common / name).mkdir()
+                fill(common / name)
+                lock.write("made")
+        return own / name if (own / name).exists() else copy_of(common / name, own)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
 def stand_in(shared, tmp_path_factory):
     """A benchmark laid out as downloaded, with real annotations and made-up features."""
     root = tmp_path_factory.mktemp("benchmarks")
@@ -106,16 +129,13 @@ def recordings(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def trained(recordings, tmp_path_factory, worker_id):
-    """A checkpoint that has learnt `recordings`. One worker trains it, and each gets a copy."""
-    own = tmp_path_factory.getbasetemp()
-    common = (own if worker_id == "master" else own.parent) / "trained once"
-    with common.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (common / "my model.pt").exists():
-            common.mkdir(exist_ok=True)
-            train(recordings, 3, common / "my model.pt", preset="tiny")
-    return copy_of(common, own / "trained") / "my model.pt"
+def trained(recordings, made_once):
+    """A checkpoint that has learnt `recordings`."""
+
+    def fill(folder):
+        train(recordings, 3, folder / "my model.pt", preset="tiny")
+
+    return made_once("trained", fill) / "my model.pt"
 
 
 @pytest.fixture(scope="session")
@@ -124,10 +144,11 @@ def checkpoint():
 
 
 @pytest.fixture(scope="session")
-def bundle(checkpoint, tmp_path_factory):
+def bundle(checkpoint, made_once):
     """`checkpoint` in every precision, with `model.pt` beside it. Tests change only copies."""
-    folder = tmp_path_factory.mktemp("a bundle")
-    return exported(folder, checkpoint, ("fp32", "fp16", "int8"), min_agreement=50)
+    precisions = ("fp32", "fp16", "int8")
+    export = partial(exported, checkpoint=checkpoint, precisions=precisions, min_agreement=50)
+    return Bundle.open(made_once("a bundle", export) / "model.bundle")
 
 
 @pytest.fixture(scope="session")
@@ -136,12 +157,20 @@ def encoder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def camera_bundle(checkpoint, encoder, tmp_path_factory):
-    spec = load_encoder(str(encoder)).spec
-    problem = dataclasses.replace(checkpoint.model.problem, encoder=spec, feature_rms=None)
-    with_encoder = random_checkpoint(checkpoint.model.config, problem)
-    folder = tmp_path_factory.mktemp("camera")
-    return exported(folder, with_encoder, ("fp32", "fp16"), min_agreement=90)
+def camera_bundle(checkpoint, encoder, made_once):
+    def export(folder):
+        spec = load_encoder(str(encoder)).spec
+        problem = dataclasses.replace(checkpoint.model.problem, encoder=spec, feature_rms=None)
+        with_encoder = random_checkpoint(checkpoint.model.config, problem)
+        exported(folder, with_encoder, ("fp32", "fp16"), min_agreement=90)
+
+    return Bundle.open(made_once("camera", export) / "model.bundle")
+
+
+@pytest.fixture
+def without_a_guide(monkeypatch):
+    """Its fit would take longer than a few updates of a planner."""
+    monkeypatch.setattr("mtid.training.trainer.fit_guide", lambda *_: None)
 
 
 @pytest.fixture

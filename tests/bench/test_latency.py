@@ -4,12 +4,14 @@ import importlib.util
 import os
 import re
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 
 from mtid.checkpoint import load_model
 from mtid.training.trainer import train
+from mtid_bench import demo
 from mtid_bench.isolation import Isolated
 from mtid_bench.latency import bandwidth, contenders, measure
 from mtid_bench.latency.contenders import Entry
@@ -142,7 +144,8 @@ def test_routes_get_rows_and_trained_on_videos_no_accuracy(cli, recordings, tmp_
     ]
 
 
-def test_the_demo(cli, tmp_path):
+def test_the_demo(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "measure_latency", partial(measure.measure_latency, runs=2))
     result = cli("mtid-demo", "--out", tmp_path / "my demo")
     assert result.status == 0, result.err
     assert all(

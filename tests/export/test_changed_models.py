@@ -78,13 +78,13 @@ def assert_exports_and_plans(path, recordings, operator):
     return parity.scores
 
 
-def test_a_changed_activation(recordings, tmp_path, monkeypatch):
+def test_a_changed_activation(without_a_guide, recordings, tmp_path, monkeypatch):
     monkeypatch.setattr(unet.Unit, "forward", lambda m, x: functional.gelu(m.norm(m.conv(x))))
     train(recordings, 3, tmp_path / "m.pt", preset="tiny", settings=QUICK_TRAINING, train_steps=20)
     assert_exports_and_plans(tmp_path / "m.pt", recordings, "Erf")
 
 
-def test_an_added_gating_layer(recordings, tmp_path, monkeypatch):
+def test_an_added_gating_layer(without_a_guide, recordings, tmp_path, monkeypatch):
     class GatedBlock(unet.Block):
         def __init__(self, config, inputs, outputs, *rest):
             super().__init__(config, inputs, outputs, *rest)

@@ -13,6 +13,7 @@ from mtid_runtime.backends.choice import open_backend
 from mtid_runtime.backends.onnx_runtime import cpu_paths
 from mtid_runtime.backends.onnx_sessions import open_session
 from mtid_runtime.backends.selftest import run_selftest
+from mtid_runtime.bundle import Bundle
 from mtid_runtime.bundle.manifest import Tensor
 from mtid_runtime.errors import BackendError, ExportError
 from tests.factories import exported, queries, random_model
@@ -85,9 +86,11 @@ def test_overflow_fails_the_export_and_leaves_no_bundle(tmp_path, factor, messag
 
 
 @pytest.fixture(scope="module")
-def quantised(trained, tmp_path_factory):
-    out = tmp_path_factory.mktemp("quantised") / "b"
-    return export_bundle(trained, out, precisions=["fp32", "int8", "int4"], ddim_steps=3)
+def quantised(trained, made_once):
+    def fill(folder):
+        export_bundle(trained, folder / "b", precisions=["fp32", "int8", "int4"], ddim_steps=3)
+
+    return Bundle.open(made_once("quantised", fill) / "b")
 
 
 def nodes_of(bundle, graph, precision, kind):

@@ -77,6 +77,7 @@ def test_retrieval_on_real_features(shared, name, expected):
     assert list(vars(scores).values()) == pytest.approx(expected, abs=0.05)
 
 
+@pytest.mark.usefixtures("without_a_guide")
 def test_the_command_with_samples_baselines_and_a_plot(cli, trained, recordings, tmp_path):
     flags = []
     for process in ("noise", "deterministic"):

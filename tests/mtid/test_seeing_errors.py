@@ -71,17 +71,19 @@ def data(recordings, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def barely_trained(data):
+def barely_trained(data, made_once):
     """A planner that is mostly wrong, beside a guide that is mostly right."""
-    path = data.with_name("model.pt")
-    train(data, 3, path, preset="tiny", settings=QUICK_TRAINING, train_steps=2)
-    return path
+
+    def fill(folder):
+        train(data, 3, folder / "model.pt", preset="tiny", settings=QUICK_TRAINING, train_steps=2)
+        train(data, 3, folder / "guide.pt", model="guide")
+
+    return made_once("barely trained", fill) / "model.pt"
 
 
 @pytest.fixture(scope="module")
-def guide_alone(data):
-    train(data, 3, path := data.with_name("guide.pt"), model="guide")
-    return path
+def guide_alone(barely_trained):
+    return barely_trained.with_name("guide.pt")
 
 
 @pytest.fixture

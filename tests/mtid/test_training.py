@@ -25,11 +25,7 @@ from mtid.training.trainer import train
 from mtid_runtime.errors import MtidWarning, TrainingError
 from tests.factories import QUICK_TRAINING, copy_of, labels, set_flags, snapshot, write_dataset
 
-
-@pytest.fixture(autouse=True)
-def without_a_guide(monkeypatch):
-    """Its fit would take longer than these few updates."""
-    monkeypatch.setattr("mtid.training.trainer.fit_guide", lambda *_: None)
+pytestmark = pytest.mark.usefixtures("without_a_guide")
 
 
 def quick(data, out, steps, settings=None, **options):

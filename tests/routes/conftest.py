@@ -9,6 +9,7 @@ from mtid.training.trainer import train
 from mtid_bench.synthetic import write_recordings
 from mtid_export.export import export_bundle
 from mtid_runtime import Planner
+from mtid_runtime.bundle import Bundle
 
 
 class Take:
@@ -29,10 +30,14 @@ def kitchen(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def guide_file(kitchen):
-    path = kitchen.catalog.root.with_name("guide.pt")
-    train(kitchen.catalog.root, 3, path, model="guide")
-    return path
+def guide_file(kitchen, made_once):
+    """With its bundle beside it."""
+
+    def fill(folder):
+        train(kitchen.catalog.root, 3, folder / "guide.pt", model="guide")
+        export_bundle(folder / "guide.pt")
+
+    return made_once("kitchen guide", fill) / "guide.pt"
 
 
 @pytest.fixture(scope="session")
@@ -42,7 +47,7 @@ def guide(guide_file):
 
 @pytest.fixture(scope="session")
 def guide_bundle(guide_file):
-    return export_bundle(guide_file)
+    return Bundle.open(guide_file.with_suffix(".bundle"))
 
 
 @pytest.fixture(scope="session")
