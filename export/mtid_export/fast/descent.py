@@ -20,6 +20,7 @@ from mtid_runtime.core.progress import progress
 
 # The harm allowed for making a plan e times as fast, in budgets.
 _PRICES = tuple(2.0**power for power in range(-2, 6))
+_STEPS_PRICE = 1.0  # Most steps go before all else, which makes every trial after that quicker.
 _LEAST_BUDGET = 0.002
 _LEAST_SAVING = 0.003  # of a plan's cost; the rest is not worth a trial
 
@@ -34,7 +35,7 @@ def descend(
     descent = _Descent(start, rehearsal, fit, max(budget, _LEAST_BUDGET), width)
     fewer = [Cut(("steps", n), partial(_with_steps, n)) for n in range(1, DDIM_STEPS) if steps]
     with progress("Cutting the model down", len(_PRICES)) as advance:
-        descent.make_all([[cut] for cut in fewer], _PRICES[0])  # first, so that trials are quick
+        descent.make_all([[cut] for cut in fewer], _STEPS_PRICE)
         for price in _PRICES:
             if not descent.spent:
                 # Layers are narrowed once the branches that cost nothing have gone.
