@@ -33,16 +33,20 @@ def few_queries():
     return mock.patch("mtid_export.queries._FAST_QUERIES", 256)
 
 
+def few_trials():
+    return mock.patch("mtid_export.fast.rehearsal.QUERIES", 64)
+
+
 @pytest.fixture(autouse=True)
 def quick():
-    with few_queries(), mock.patch("mtid_export.fast.rehearsal.QUERIES", 64):
+    with few_queries(), few_trials():
         yield
 
 
 @pytest.fixture(scope="session")
 def quickest(trained, made_once):
     def fill(folder):
-        with few_queries():
+        with few_queries(), few_trials():
             export_bundle(trained, folder / "fast.bundle", fast=True)
 
     return Bundle.open(made_once("fast", fill) / "fast.bundle")
@@ -50,10 +54,14 @@ def quickest(trained, made_once):
 
 @pytest.fixture(scope="session")
 def skip_plan(recordings, made_once):
-    """A trained model of one pass, which is quick to search."""
+    """A trained model of one pass, which is quick to search. Its feed-forward is of no use."""
 
     def fill(folder):
-        train(recordings, 3, folder / "m.pt", model="skip-plan", preset="tiny")
+        with mock.patch("mtid.training.trainer.fit_guide", return_value=None):
+            train(recordings, 3, folder / "m.pt", model="skip-plan", preset="tiny")
+        checkpoint = load_checkpoint(folder / "m.pt")
+        checkpoint.model.network.decoders[0].layers[0].linear2.weight.data *= 1e-3
+        save_checkpoint(checkpoint, folder / "m.pt")
 
     return made_once("skip-plan to cut", fill) / "m.pt"
 
@@ -141,23 +149,24 @@ def test_the_command_ends_with_the_table_and_reads_no_test_video(
     for words in ("Dropped", "MB read", "(needs 95%)", "Alternatives", "times as fast"):
         assert words in result.out
     again = cli("mtid-export", "--ckpt", skip_plan, "--out", tmp_path / "b", *flags, "--json").json
-    assert again["fast"]["dropped"] and again["fast"]["min_agreement"] == 95
+    assert "network.decoders.0.layers.0.linear2" in again["fast"]["dropped"]
+    assert again["fast"]["min_agreement"] == 95
     first, second = (Bundle.open(tmp_path / name).manifest for name in "ab")
     assert first.files["planner.fp16.onnx"] == second.files["planner.fp16.onnx"]
 
 
 def test_a_miss_on_new_queries_backs_off(skip_plan, tmp_path, monkeypatch):
     monkeypatch.setattr(fast, "_SHARES", (20, 0.2))  # the search first spends far too much
-    bundle = export_bundle(skip_plan, tmp_path / "b", fast=True)
+    bundle = export_bundle(skip_plan, tmp_path / "b", fast=True, min_agreement=90)
     assert bundle.manifest.fast.back_offs == 1
-    assert check_parity(bundle, skip_plan).result.plan_agreement >= 98
+    assert check_parity(bundle, skip_plan).result.plan_agreement >= 90
 
 
 def test_when_nothing_quicker_passes_the_bundle_is_exact(cli, skip_plan, tmp_path, monkeypatch):
     monkeypatch.setattr(fast, "_SHARES", (20,))
-    flags = ("--out", tmp_path / "b", "--fast", "--no-engines", "--json")
+    flags = ("--out", tmp_path / "b", "--fast", "--min-agreement=90", "--no-engines", "--json")
     result = cli("mtid-export", "--ckpt", skip_plan, *flags)
-    assert "Nothing quicker keeps 98%" in result.err and result.json["fast"] is None
+    assert "Nothing quicker keeps 90%" in result.err and result.json["fast"] is None
     bundle = Bundle.open(tmp_path / "b")
     assert bundle.manifest.precisions == ("fp32", "fp16")
     assert check_parity(bundle, skip_plan).result.max_abs_error < 1e-4

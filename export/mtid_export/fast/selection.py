@@ -65,20 +65,22 @@ class Selection:
             tuple((part, "fp32") for part in [*exact.scopes, *unscoped] or [UNSCOPED])
         )
 
-    def finalists(self, budget: float, lowest: Sequence[Precision]) -> dict[Precision, Choice]:
+    def finalists(self, budget: float, fixed: Sequence[Precision]) -> dict[Precision, Choice]:
         """The cheapest choice that keeps to `budget`, in FP32 and in each precision that gains.
 
-        Each of `lowest` gets a choice if any part can bear it, whether it gains or not.
+        Each of `fixed` gets a choice if any part can bear it, whether it gains or not.
         """
         if (best := self._edge(budget)) is None:
             return {}
         found = {best.layout.precision: best}
-        for precision in INTEGER:
+        for index, precision in enumerate(INTEGER):
+            if fixed and not set(fixed) & set(INTEGER[index:]):
+                break
             steps = [(part, precision) for part, _ in best.layout.parts]
             variant, layout = self._path[best.index], best.layout
             steps.sort(key=lambda step: variant.cost(layout.lowering(*step).width))
             for step in steps:
-                forced = precision in lowest and precision not in found
+                forced = precision in fixed and precision not in found
                 if lower := self._lowered(best, best.layout.lowering(*step), budget, forced):
                     found[precision] = best = lower
         return found
