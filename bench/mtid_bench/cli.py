@@ -129,15 +129,16 @@ def gpu_check(
     as_json: JsonFlag = False,
 ) -> None:
     """Train, export, build, test and time a tiny model on this machine's GPU."""
-    from mtid_bench.gpu_check.runner import check_gpu, print_gpu_check
+    from mtid_bench.gpu_check.runner import EXIT_STATUS, check_gpu, print_gpu_check
 
     report = check_gpu(out)
     if as_json:
         print_json(report)
     else:
         print_gpu_check(report, out)
-    if not report["passed"]:
+    if report["outcome"] == "failed":
         raise BackendError(report["verdict"])
+    raise typer.Exit(EXIT_STATUS[report["outcome"]])
 
 
 @app.command()

@@ -13,6 +13,7 @@ from mtid.checkpoint import load_model
 from mtid.training import trainer
 from mtid_bench.gpu_check import parts, runner, torch_plan
 from mtid_bench.gpu_check.parts import PARTS, Job, Outcome, Part, attempt
+from tests.simulator import RTX
 
 
 class Replay:
@@ -58,6 +59,8 @@ def check(cli, job, monkeypatch):
         result = cli("mtid-bench", "gpu-check", "--out", job.folder / "report.json")
         report = json.loads((job.folder / "report.json").read_text())
         assert (result.status == 0) == report["passed"]
+        assert result.status == {"passed": 0, "failed": 1, "no engine ran": 3}[report["outcome"]]
+        assert report["verdict"] in result.out + result.err
         assert all(part["summary"] in result.out for part in report["parts"].values())
         return report
 
@@ -89,16 +92,27 @@ def test_every_part_runs_on_a_full_machine(check, torch_gpu, simulate):
     assert len(findings["latency"]["rows"]) == 4
 
 
-def test_pytorch_and_cuda_bindings_alone_are_enough(check, torch_gpu, no_tensorrt, monkeypatch):
+def test_pytorch_and_cuda_bindings_alone_run_but_do_not_pass(
+    check, torch_gpu, no_tensorrt, monkeypatch
+):
     monkeypatch.delitem(sys.modules, "mtid_export.export")
     monkeypatch.delitem(sys.modules, "mtid_export.encoder")
     monkeypatch.setitem(sys.modules, "onnx", None)
     report = check()
-    assert (report["passed"], report["complete"]) == (True, False)
+    assert (report["passed"], report["complete"]) == (False, False)
+    assert report["outcome"] == "no engine ran" and "needs onnx" in report["verdict"]
     assert named(report, "not run") == ["export", "build", "selftest", "parity", "capture"]
     assert "needs onnx" in report["parts"]["export"]["summary"]
     rows = report["parts"]["latency"]["findings"]["rows"]
     assert list(rows) == ["eager pytorch fp16", "captured pytorch fp16"]
+
+
+def test_engines_that_were_built_but_not_run_do_not_pass(check, torch_gpu, simulate, monkeypatch):
+    simulate(RTX)
+    monkeypatch.setitem(sys.modules, "pycuda.driver", None)
+    report = check()
+    assert named(report, "not run") == ["selftest", "parity", "capture"]
+    assert report["outcome"] == "no engine ran" and "pycuda is not installed" in report["verdict"]
 
 
 def test_it_cannot_pass_with_nothing_run_on_the_gpu(check, no_tensorrt, monkeypatch):

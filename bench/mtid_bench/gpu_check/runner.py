@@ -14,6 +14,7 @@ from mtid_runtime.cli.terminal import log, say
 from mtid_runtime.files.atomic import check_output, starts_with, write_bytes
 
 SECONDS_IN_ALL = 570
+EXIT_STATUS = {"passed": 0, "failed": 1, "no engine ran": 3}  # 2 is a mistake in the command line
 _KEPT_OUTPUT = 6000  # characters from the end of what a part printed
 _PROGRAM = (sys.executable, "-X", "faulthandler", "-m", "mtid_bench.gpu_check")
 
@@ -46,7 +47,7 @@ def print_gpu_check(report: dict[str, Any], out: Path) -> None:
     for name, part in report["parts"].items():
         say(f"{name}: {part['status']}. {part['summary']}")
     say(f"Wrote {out}. Attach it to a bug report.")
-    if report["passed"]:
+    if report["outcome"] != "failed":
         say(report["verdict"])
 
 
@@ -68,7 +69,7 @@ def _isolated(name: str, job: Job, seconds: float) -> Outcome:
 
 
 def _report(parts: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    failed, not_run, passed = _named(parts, "failed"), _named(parts, "not run"), False
+    failed, not_run, outcome = _named(parts, "failed"), _named(parts, "not run"), "failed"
     if "gpu" in failed:
         verdict = parts["gpu"]["summary"]
     elif failed:
@@ -77,11 +78,16 @@ def _report(parts: dict[str, dict[str, Any]]) -> dict[str, Any]:
         verdict = f"The check stopped before the {list(PARTS)[len(parts)]} part had ended."
     elif not any(PARTS[name].on_gpu for name in _named(parts, "passed")):
         verdict = "Nothing ran on the GPU. Install what the parts say that they lack."
+    elif "selftest" in not_run:
+        outcome = "no engine ran"
+        why = next(parts[name] for name in ("export", "build", "selftest") if name in not_run)
+        verdict = f"No engine ran, so the TensorRT back end is unproven here. {why['summary']}"
     else:
-        passed = True
+        outcome = "passed"
         verdict = f"What ran has passed. Not run: {', '.join(not_run) or 'nothing'}."
-    summary = {"passed": passed, "complete": passed and not not_run, "verdict": verdict}
-    return {"gpu_check": 1, **summary, "parts": parts}
+    passed = outcome == "passed"
+    summary = {"outcome": outcome, "passed": passed, "complete": passed and not not_run}
+    return {"gpu_check": 1, **summary, "verdict": verdict, "parts": parts}
 
 
 def _named(parts: dict[str, dict[str, Any]], status: str) -> list[str]:
