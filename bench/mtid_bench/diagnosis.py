@@ -12,7 +12,11 @@ from mtid_runtime.backends.tensorrt.backend import TensorRTBackend, current_plat
 from mtid_runtime.backends.tensorrt.cuda import has_gpu
 from mtid_runtime.backends.tensorrt.engine_store import EngineStore
 from mtid_runtime.backends.tensorrt.library import load_tensorrt
-from mtid_runtime.backends.tensorrt.verdicts import record_verdicts
+from mtid_runtime.backends.tensorrt.verdicts import (
+    ENCODER_ON_CPU,
+    only_the_encoder_failed,
+    record_verdicts,
+)
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.cli.terminal import log, print_table, say
 from mtid_runtime.errors import BackendError, OutputError
@@ -31,6 +35,7 @@ def diagnose(bundle: Bundle, backend: str = "auto", precision: str | None = None
     report: dict[str, Any] = {
         "passed": False,
         "engines_tested": False,
+        "encoder_on_cpu": False,
         "machine": describe_machine(),
         "bundle": {"model": bundle.manifest.model, **dataclasses.asdict(bundle.manifest.source)},
     }
@@ -62,7 +67,7 @@ def _test_engines(bundle: Bundle, precision: str | None) -> dict[str, Any]:
     except OutputError as error:
         log.warning("The verdict was not recorded with the engines. %s", error)
     found = {"engines_tested": True, "cuda_graph": opened.capture_failure or "captured"}
-    return _findings(opened, result) | found
+    return _findings(opened, result) | found | {"encoder_on_cpu": only_the_encoder_failed(result)}
 
 
 def _findings(backend: Backend, result: SelfTest) -> dict[str, Any]:
@@ -96,5 +101,7 @@ def print_diagnosis(report: dict[str, Any]) -> None:
         ),
     )
     say(report["verdict"])
+    if report["encoder_on_cpu"]:
+        say(ENCODER_ON_CPU)
     if not report["engines_tested"]:
         say("The TensorRT engines were not run: this result holds for the CPU only.")

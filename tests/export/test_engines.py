@@ -14,7 +14,8 @@ from mtid_runtime.bundle import Bundle
 from mtid_runtime.bundle.manifest import GraphSpec, Tensor
 from mtid_runtime.errors import EngineError
 from tests.factories import copy_of, exported, flip_byte, random_model, snapshot
-from tests.simulator import VERSIONS
+from tests.runtime.linear_bundles import with_guide
+from tests.simulator import RTX, VERSIONS
 
 
 @pytest.fixture
@@ -57,6 +58,40 @@ def test_tensorrt_rtx_compiles_the_other_models(rtx, model, tmp_path):
     assert [e.graph for e in build_engines(bundle).engines] == list(bundle.manifest.graphs)
 
 
+def test_tensorrt_rtx_compiles_for_the_20_series(rtx, cli, bundle, tmp_path):
+    guided = with_guide(bundle, tmp_path)
+    report = cli("mtid-build", guided.root, "--rtx-20", "--json").json
+    assert report["platform"]["gpu"] == "any RTX 20-series GPU"
+    assert [engine["fallback"] for engine in report["engines"]] == [None] * 4
+
+
+def test_the_20_series_needs_its_fp32_products_spelt_out(rtx, root, monkeypatch):
+    monkeypatch.setattr("mtid_export.engines.compiler.spell_out_fp32_products", lambda *_: None)
+    with pytest.raises(EngineError, match=r"Turing \(SM75\): FP32 GEMM is not supported"):
+        build_engines(Bundle.open(root), rtx_20=True)
+
+
+def test_a_20_series_card_gets_engines_of_its_own(simulate, cli, root):
+    def refused_as_foreign():
+        with pytest.raises(EngineError, match=r"foreign.*20-series.*mtid-build"):
+            Planner.load(root, "tensorrt")
+
+    simulate(RTX, capability=(8, 9))
+    assert cli("mtid-build", root, "--max-batch=2", "--json").json["selftest"]["passed"]
+    device = simulate(RTX, capability=(7, 5))
+    refused_as_foreign()
+    assert cli("mtid-build", root, "--max-batch=2", "--json").json["selftest"]["passed"]
+    assert device.counts["checked edits"] > 0
+
+    simulate(RTX, capability=(8, 9))
+    refused_as_foreign()
+    assert "not been run" in cli("mtid-build", root, "--max-batch=2", "--rtx-20", "--force").out
+    simulate(RTX, capability=(7, 5))
+    Planner.load(root, "tensorrt").close()
+    simulate()
+    assert cli("mtid-build", root, "--rtx-20").refused("Only TensorRT-RTX")
+
+
 @pytest.mark.parametrize(
     ("flaw", "message"),
     [
@@ -76,7 +111,7 @@ def test_tensorrt_rtx_refuses_broken_graphs(rtx, flaw, message, tmp_path):
     }}"""
     onnx.save(onnx.parser.parse_model(text), path)
     x, y = ((Tensor(name, "float32", ("batch", 8)),) for name in "xy")
-    arguments = (path, GraphSpec(x, y, {}), 4, b"")
+    arguments = (path, GraphSpec(x, y, {}), 4, (1,), b"")
     if flaw is None:
         assert Compiler(rtx, Recipe("fp32"), 2**28).compile(*arguments)[0]
     else:
@@ -123,7 +158,8 @@ def test_each_release_gets_its_flags_and_keeps_fp32_statistics(simulate, cli, ro
         True,
         2**30,
     )
-    assert [shape[0] for shape in settings["profile"]["x"]] == [1, 1, 8]
+    rows = [[shape[0] for shape in profile["x"]] for profile in settings["profiles"]]
+    assert rows == [[1, 1, 1], [1, 8, 8]]
     assert any(n.op_type == "LayerNormalization" for n in onnx.load_from_string(model).graph.node)
 
 

@@ -3,9 +3,10 @@
 import json
 import sys
 
+import numpy as np
 import pytest
 
-from mtid_export.engines.build import build_engines
+from mtid_export.engines.build import _Job, build_engines
 from mtid_runtime import MtidWarning, Planner
 from mtid_runtime.backends.tensorrt import cuda
 from mtid_runtime.bundle import Bundle
@@ -13,6 +14,7 @@ from mtid_runtime.errors import EngineError
 from tests.factories import copy_of, snapshot
 from tests.runtime.linear_bundles import only_in, with_guide
 from tests.simulator import RTX
+from tests.videos import plain
 
 
 @pytest.fixture
@@ -30,12 +32,15 @@ def runs_at_load(device, root):
     return device.counts["execute"] - before
 
 
-def forget_verdicts(root):
-    """Leave the records as the first release wrote them."""
+def forget(root, *keys):
     for path in root.glob("engines/*.json"):
         record = json.loads(path.read_text())
-        keys = ("graph_sha256", "engine_sha256", "platform", "max_batch")
-        path.write_text(json.dumps({key: record[key] for key in keys}))
+        path.write_text(json.dumps({key: record[key] for key in record.keys() - keys}))
+
+
+def forget_verdicts(root):
+    """The first release recorded neither."""
+    forget(root, "verdict", "fallback")
 
 
 def test_a_failed_engine_is_refused_until_a_build_passes(simulate, root):
@@ -64,6 +69,81 @@ def test_engines_without_a_verdict_are_tested_at_load(simulate, root):
     with pytest.raises(EngineError, match=r"denoise engine .* safer builds, run: mtid-build"):
         Planner.load(root, "tensorrt")
     assert (snapshot(root), device.leaks()) == (before, {})
+
+
+@pytest.mark.parametrize("version", ["8.6.2", "10.3.0"])
+def test_engines_tuned_for_one_row_serve_until_they_are_rebuilt(
+    simulate, root, version, monkeypatch
+):
+    """Earlier releases built one profile, and recorded none."""
+    device = simulate(version)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(_Job, "_tuned_for", lambda *_: (1,))
+        build(root)
+    forget(root, "tuned_for")
+    with Planner.load(root, "tensorrt") as planner:
+        planner.plan(np.ones(24), np.ones(24), samples=3)
+    assert device.runs[-1] == ("x_next", 4, 1)
+    assert not any(engine.reused for engine in build(root).engines)
+
+
+@pytest.mark.parametrize("rows", [2, 16, 20])
+def test_a_fault_at_one_size_is_found_and_laid_on_its_graph(simulate, root, rows):
+    device = simulate()
+    device.corruption["condition"] = 1.07
+    device.miscompiles = lambda engine: engine["rows"] == rows and engine["level"] > 0
+    report = build_engines(Bundle.open(root), max_batch=20)
+    assert report.selftest.passed
+    assert [engine.graph for engine in report.engines if engine.fallback] == ["interpolation"]
+
+
+@pytest.fixture
+def camera(camera_bundle, tmp_path):
+    return copy_of(camera_bundle.root, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("backend", "recorded"), [("tensorrt", True), ("tensorrt", False), ("auto", True)]
+)
+def test_a_failed_encoder_runs_on_the_cpu_beside_the_engines(simulate, camera, backend, recorded):
+    device = simulate()
+    device.corruption["features"] = 1.2
+    assert build(camera).encoder_on_cpu
+    if not recorded:
+        forget(camera, "verdict")
+    with pytest.warns(MtidWarning, match="encoder runs on the CPU"):
+        planner = Planner.load(camera, backend)
+    with planner, Planner.load(camera, "onnxruntime") as cpu:
+        assert (planner.backend, device.alive["ICudaEngine"]) == ("tensorrt", 3)
+        device.runs.clear()
+        seen = planner.vision.picture(plain(90))
+        assert np.array_equal(seen, cpu.vision.picture(plain(90))) and not device.runs
+        planner.plan(seen, seen)
+        assert len(device.runs) == 12
+
+
+@pytest.mark.parametrize("safer_builds_compile", [True, False])
+def test_the_commands_say_that_the_encoder_runs_on_the_cpu(
+    simulate, cli, camera, safer_builds_compile
+):
+    device = simulate()
+    device.corruption["features"] = 1.2
+    if not safer_builds_compile:
+        device.cannot_build = lambda engine: engine["level"] == 0 or not engine["half"]
+    built = cli("mtid-build", camera, "--max-batch=2")
+    assert built.status == 0 and "encoder runs on the CPU" in built.err
+    tested = cli("mtid-bench", "selftest", camera)
+    assert tested.status == 1 and "encoder runs on the CPU" in tested.out
+    assert json.loads(cli("mtid-bench", "selftest", camera, "--json").out)["encoder_on_cpu"]
+
+
+def test_a_failed_encoder_excuses_no_other_graph(simulate, cli, camera):
+    simulate().corruption = {"features": 1.2, "x_next": 1.2}
+    assert cli("mtid-build", camera, "--max-batch=2").refused("denoise")
+    for _ in ("recorded", "found at load"):
+        with pytest.raises(EngineError, match="denoise engine"):
+            Planner.load(camera, "tensorrt")
+        forget(camera, "verdict")
 
 
 def test_a_verdict_holds_for_one_gpu(simulate, root):

@@ -10,12 +10,17 @@ import numpy as np
 import pytest
 
 from mtid_export.engines.build import build_engines
+from mtid_export.engines.compiler import Compiler
+from mtid_export.engines.turing import spell_out_fp32_products
 from mtid_runtime import MtidWarning, Planner
 from mtid_runtime.backends.tensorrt.backend import why_unavailable
+from mtid_runtime.backends.tensorrt.cuda import Buffers, Stream, open_gpu
+from mtid_runtime.backends.tensorrt.cuda_graph import CudaGraph
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.errors import BackendError, InputError, PlanningError
 from mtid_runtime.planning.agreement import plans_agree
 from tests.factories import copy_of, exported, queries, random_model
+from tests.runtime.linear_bundles import with_guide
 from tests.simulator import RTX, VERSIONS
 from tests.videos import plain
 
@@ -56,6 +61,8 @@ def test_plans_equal_the_cpu_back_ends(any_gpu, bundle, checkpoint, tmp_path):
         for count, options in [
             (1, {}),
             (9, {"seed": 3}),
+            (3, {}),
+            (1, {"samples": 3}),
             (3, {"samples": 2}),
             (2, {"samples": 9}),
             (2, {"task": "task 2"}),
@@ -109,17 +116,101 @@ def test_the_encoder_runs_as_an_engine(any_gpu, camera_bundle, tmp_path):
         )
 
 
-def test_a_thousand_plans_allocate_nothing_and_cross_the_bus_once_each(
-    device, checkpoint, tmp_path, query
+@pytest.mark.parametrize(
+    "any_gpu", [RTX, pytest.param("real", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_products_spelt_out_for_turing_give_the_same_plans(
+    any_gpu, precision, bundle, tmp_path, monkeypatch
 ):
+    """On whatever card is here: only the network is the one that an RTX 20-series card gets."""
+    configure = Compiler._configure
+
+    def as_for_turing(compiler, config, network):
+        spell_out_fp32_products(compiler.trt.api, network)
+        configure(compiler, config, network)
+
+    monkeypatch.setattr(Compiler, "_configure", as_for_turing)
+    report = build_engines(with_guide(bundle, tmp_path), precision, max_batch=2)
+    assert report.selftest.passed and not any(engine.fallback for engine in report.engines)
+
+
+def test_a_thousand_plans_allocate_nothing_and_wait_once_each(device, checkpoint, tmp_path, query):
     root = exported(tmp_path, checkpoint, ddim_steps=2).root
     build_engines(Bundle.open(root), "fp32", max_batch=4)
     with Planner.load(root, "tensorrt") as planner:
         before = device.counts.copy()
         for index in range(1000):
             planner.plan(*query, samples=1 + index % 3)
-        once = dict.fromkeys(["cuGraphLaunch", "upload", "download", "synchronize"], 1000)
-        assert device.counts - before == once | {"execute": 4000}
+        each = {"cuGraphLaunch": 2, "upload": 5, "execute": 4, "download": 2, "synchronize": 1}
+        assert device.counts - before == {call: 1000 * count for call, count in each.items()}
+
+
+@pytest.mark.parametrize("version", [*VERSIONS, RTX])
+def test_each_request_runs_at_the_next_size_on_kernels_tuned_near_it(
+    simulate, version, bundle, checkpoint, tmp_path
+):
+    device = simulate(version)
+    starts, goals, _ = queries(checkpoint.model.problem, 5)
+    with Planner.load(built(bundle, tmp_path, max_batch=20), "tensorrt") as planner:
+        # Queries and samples; then rows and tuning, of the classifier and of the denoiser.
+        for count, samples, once, loop in [
+            (1, 1, (1, 1), (1, 1)),
+            (1, 2, (1, 1), (2, 8)),
+            (1, 8, (1, 1), (8, 8)),
+            (1, 17, (1, 1), (20, 20)),
+            (3, 1, (4, 20), (4, 8)),
+            (5, 2, (8, 20), (16, 20)),
+        ]:
+            device.runs.clear()
+            planner.plan_batch(starts[:count], goals[:count], samples=samples)
+            if version == RTX:  # it compiles for each size, whatever the profile
+                once, loop = (once[0], 1), (loop[0], 1)
+            expected = [("task_logits", *once), ("condition", *once), *[("x_next", *loop)] * 10]
+            assert device.runs == expected
+    assert device.volume["scratch of contexts"] == 0
+
+
+def test_one_query_uploads_one_row(device, root, query, checkpoint):
+    problem = checkpoint.model.problem
+    with Planner.load(root, "tensorrt") as planner:
+        before = device.volume["uploaded bytes"]
+        planner.plan(*query, samples=4)
+    per_query = 2 * problem.observation_dim + len(problem.tasks)
+    per_sample = problem.horizon * len(problem.steps) + 1
+    assert device.volume["uploaded bytes"] - before == 4 * (per_query + 4 * per_sample)
+
+
+@pytest.mark.gpu
+def test_real_buffers_are_copied_and_captured_from_any_thread_without_tensorrt():
+    try:
+        gpu = open_gpu()
+    except BackendError as error:
+        pytest.skip(str(error))
+    with gpu.current():
+        stream = Stream(gpu)
+        buffers = Buffers(stream, dict.fromkeys("xy", ((4, 3), "float32")))
+
+        def enqueue():
+            buffers.upload("x", 2)
+            gpu.driver.memcpy_dtod_async(*map(buffers.addresses.get, "yx"), 24, stream.raw)
+            buffers.download("y", 2)
+
+        graph = CudaGraph(stream.handle, enqueue)
+
+    def echo(value):
+        buffers.host["x"][:] = value
+        with gpu.current():
+            graph.launch()
+            stream.synchronize()
+        return buffers.host["y"][:, 0].tolist()
+
+    for value in (1, 2):
+        with ThreadPoolExecutor(1) as thread:
+            assert thread.submit(echo, value).result() == [value, value, 0, 0]
+    with gpu.current():
+        graph.close()
+        stream.close()
 
 
 def test_many_samples_run_classifier_and_interpolation_once(device, root, query):
@@ -148,11 +239,10 @@ def test_without_a_capture_it_enqueues_and_says_so(
     if fault == "no bindings":
         monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
     elif fault == "enqueue":
-        device.fail(
-            "execute_async_v3", after=4 * 12 + 2 * 10 + 5
-        )  # past the warm-up, inside a capture
+        # Past the warm-up and the probes of three sizes, inside a capture.
+        device.fail("execute_async_v3", after=7 * 12 + 5)
     else:
-        device.fail(fault, after=2)
+        device.fail(fault, after=3)
     for name, observation in zip("sg", query, strict=True):
         np.save(tmp_path / name, observation)
     before = device.counts.copy()
@@ -161,17 +251,19 @@ def test_without_a_capture_it_enqueues_and_says_so(
     )
     assert (result.json["backend"], result.json["step_ids"]) == ("tensorrt", expected)
     assert "no CUDA graph" in result.err
-    assert (device.counts - before)["cuGraphLaunch"] == 3 * (fault == "faithful capture")
+    assert (device.counts - before)["cuGraphLaunch"] == {
+        "no bindings": 0,
+        "enqueue": 0,
+        "faithful capture": 4,
+    }.get(fault, 2)
 
 
 @pytest.mark.parametrize(
     ("call", "after", "reason"),
     [
-        *(
-            (call, n, "out of memory")
-            for call in ("mem_alloc", "pagelocked_empty")
-            for n in range(3)
-        ),
+        ("mem_alloc", 0, "out of memory"),
+        ("mem_alloc", 1, "out of memory"),
+        ("pagelocked_empty", 0, "out of memory"),
         ("deserialize_cuda_engine", 1, "simulated deserialisation failure.*mtid-build .* --force"),
         ("create_execution_context", 3, "out of memory"),
         ("set_input_shape", 4, "outside the profile"),

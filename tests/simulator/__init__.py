@@ -18,9 +18,9 @@ RTX = "1.7.1"  # TensorRT-RTX
 __all__ = ["RTX", "VERSIONS", "Device", "Violation", "install"]
 
 
-def install(set_item, version, gpu="Simulated Orin"):
+def install(set_item, version, gpu="Simulated Orin", capability=(8, 7)):
     """Put the three modules in place with `set_item(sys.modules, name, module)`."""
-    device = Device(gpu)
+    device = Device(gpu, capability)
     device.trt = make_tensorrt(device, version)
     device.driver = make_driver(device)
     device.bindings = make_bindings(device)

@@ -39,13 +39,14 @@ class Queue:
 
 
 class Device:
-    def __init__(self, name):
-        self.name, self.present = name, True
+    def __init__(self, name, capability):
+        self.name, self.capability, self.present = name, capability, True
         self.violations, self.counts, self.faults = [], Counter(), {}
         self.corruption = {}  # a factor by output name, to stand for a wrong kernel
-        self.miscompiles = lambda settings: True  # which engines have that kernel
+        self.miscompiles = lambda settings: True  # which engines have it, and at how many rows
         self.cannot_build = lambda settings: False
         self.volume = Counter()  # how much was copied and computed
+        self.runs = []  # each engine run's first output, its rows, and those it was tuned for
         self.memory, self.pinned, self.graphs = [], [], {}
         self.queues = {0: Queue()}
         self.alive = Counter()  # TensorRT objects and streams, by kind

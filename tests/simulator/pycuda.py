@@ -35,7 +35,7 @@ def make_driver(device):
             return device.name
 
         def compute_capability(self):
-            return 8, 7
+            return device.capability
 
         def retain_primary_context(self):
             return Context()

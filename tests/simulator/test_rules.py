@@ -74,6 +74,9 @@ class Rig:
     def reshape(self, rows):
         return self.context.set_input_shape("x", (rows, 64))
 
+    def without_scratch(self):
+        self.context._own_scratch = False
+
     def elsewhere(self, *calls):
         with ThreadPoolExecutor(1) as thread:
             thread.submit(lambda: [call() for call in calls]).result()
@@ -88,6 +91,8 @@ PLANTED = {
     "bounds: past the end": lambda r: (r.reshape(3), r.run()),
     "bounds: address outside": lambda r: (r.context.set_tensor_address("y", 256), r.run()),
     "bounds: an output overlaps": lambda r: (r.context.set_tensor_address("y", int(r.x)), r.run()),
+    "bounds: the context has no scratch": lambda r: (r.without_scratch(), r.run()),
+    "bounds: too little scratch": lambda r: r.context.set_device_memory(int(r.x), 512),
     "alignment": lambda r: r.context.set_tensor_address("x", int(r.x) + 128),
     "type: an address": lambda r: r.context.set_tensor_address("x", r.x),
     "type: a stream handle": lambda r: r.context.execute_async_v3(r.stream),

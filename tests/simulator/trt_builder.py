@@ -7,58 +7,6 @@ import onnx
 
 
 def builder_classes(device, trt, major):
-    types = {1: trt.float32, 10: trt.float16}
-
-    class ITensor:
-        __slots__ = ("dtype", "name", "shape")
-
-        def __init__(self, value):
-            kind = value.type.tensor_type
-            self.name, self.dtype = value.name, types.get(kind.elem_type, trt.int32)
-            self.shape = tuple(dim.dim_value or -1 for dim in kind.shape.dim)
-
-    class ILayer:
-        __slots__ = ("_inputs", "_outputs", "_typed", "name", "type") + ("precision",) * (
-            major < 11
-        )
-        num_inputs = property(lambda self: len(self._inputs))
-        num_outputs = property(lambda self: len(self._outputs))
-
-        def __init__(self, node, tensors):
-            normalises = node.op_type in ("LayerNormalization", "InstanceNormalization")
-            self.type = trt.LayerType.NORMALIZATION if normalises else trt.LayerType.ELEMENTWISE
-            self.name, self._typed = node.name, {}
-            self._inputs = [tensors.get(name) for name in node.input]
-            self._outputs = [tensors.get(name) for name in node.output]
-
-        def get_input(self, index):
-            return self._inputs[index]
-
-        def get_output(self, index):
-            return self._outputs[index]
-
-        if major < 11:
-
-            def set_output_type(self, index, dtype):
-                self._typed[index] = dtype
-
-    class INetworkDefinition:
-        num_inputs = property(lambda self: len(self._inputs))
-        num_outputs = property(lambda self: len(self._outputs))
-        num_layers = property(lambda self: len(self._layers))
-
-        def __init__(self, flags):
-            self._flags = {f.name for f in trt.NetworkDefinitionCreationFlag if flags >> f & 1}
-
-        def get_input(self, index):
-            return self._inputs[index]
-
-        def get_output(self, index):
-            return self._outputs[index]
-
-        def get_layer(self, index):
-            return self._layers[index]
-
     class OnnxParser:
         num_errors = property(lambda self: len(self._errors))
 
@@ -77,12 +25,7 @@ def builder_classes(device, trt, major):
                 self._errors.append("opset not supported")
             if device.fails("parse_from_file"):
                 self._errors.append("simulated parse error")
-            graph = onnx.shape_inference.infer_shapes(loaded).graph
-            tensors = {v.name: ITensor(v) for v in (*graph.input, *graph.value_info, *graph.output)}
-            network._inputs = [tensors[value.name] for value in graph.input]
-            network._outputs = [tensors[value.name] for value in graph.output]
-            network._layers = [ILayer(node, tensors) for node in graph.node]
-            network._half = any(t.dtype == trt.float16 for t in tensors.values())
+            network._fill(onnx.shape_inference.infer_shapes(loaded, data_prop=True).graph)
             network._model, network._parser = loaded.SerializeToString(), weakref.ref(self)
             return not self._errors
 
@@ -105,10 +48,11 @@ def builder_classes(device, trt, major):
     class IBuilderConfig:
         __slots__ = ("_cache", "_flags", "_profiles", "_sharing", "_workspace")
         __slots__ += ("builder_optimization_level", "max_aux_streams")
+        __slots__ += ("_targets",) + ("num_compute_capabilities",) * device.rtx
 
         def __init__(self):
             self._flags, self._profiles, self._sharing = {"TF32"}, [], major > 8
-            self.builder_optimization_level = 3
+            self.builder_optimization_level, self._targets = 3, []
             self._workspace, self._cache = None, lambda: ITimingCache(b"")
 
         def set_flag(self, flag):
@@ -116,6 +60,12 @@ def builder_classes(device, trt, major):
 
         def clear_flag(self, flag):
             self._flags.discard(flag.name)
+
+        if device.rtx:
+
+            def set_compute_capability(self, compute_capability, index):
+                self._targets.append(compute_capability.name)
+                return index < getattr(self, "num_compute_capabilities", 0)
 
         def set_preview_feature(self, feature, enable):
             self._sharing = enable
@@ -142,7 +92,7 @@ def builder_classes(device, trt, major):
             self._logger = weakref.ref(logger)
 
         def create_network(self, flags=0):
-            return INetworkDefinition(flags)
+            return trt.INetworkDefinition(flags)
 
         def create_builder_config(self):
             return IBuilderConfig()
@@ -158,7 +108,7 @@ def builder_classes(device, trt, major):
             )
             device.require(config._cache(), "lifetime: the timing cache is gone")
             strong = major >= 11 or "STRONGLY_TYPED" in network._flags
-            profile = config._profiles[0] if config._profiles else {}
+            profiles, turing = config._profiles or [{}], config._targets == ["SM75"]
             recipe = {
                 "outputs": [tensor.name for tensor in network._outputs],
                 "half": network._half,
@@ -171,7 +121,12 @@ def builder_classes(device, trt, major):
                 "FP16 is not configured": network._half
                 and not strong
                 and "FP16" not in config._flags,
-                "no profile": any(-1 in t.shape and t.name not in profile for t in network._inputs),
+                "no profile": any(
+                    -1 in t.shape and t.name not in profile
+                    for t in network._inputs
+                    for profile in profiles
+                ),
+                "FP32 GEMM is not supported": turing and network._reads_an_fp32_product(),
             }
             for problem in filter(problems.get, problems):
                 self._logger().log(trt.ILogger.Severity.ERROR, problem)
@@ -185,8 +140,8 @@ def builder_classes(device, trt, major):
             declared = all(layer.get_input(0).dtype == trt.float32 for layer in norms)
             binding = strong or obeyed or "FP16" not in config._flags
             settings = recipe | {
-                "platform": [trt.__version__, device.rtx or device.name],
-                "profile": profile,
+                "platform": [trt.__version__, "SM75" * turing if device.rtx else device.name],
+                "profiles": profiles,
                 "sharing": config._sharing,
                 "workspace": config._workspace,
                 "flags": sorted(config._flags | network._flags),
@@ -194,13 +149,4 @@ def builder_classes(device, trt, major):
             }
             return memoryview(json.dumps(settings).encode() + b"\n" + network._model)
 
-    return (
-        Builder,
-        IBuilderConfig,
-        ILayer,
-        INetworkDefinition,
-        IOptimizationProfile,
-        ITensor,
-        ITimingCache,
-        OnnxParser,
-    )
+    return Builder, IBuilderConfig, IOptimizationProfile, ITimingCache, OnnxParser

@@ -13,6 +13,8 @@ import onnxruntime
 
 from tests.simulator.device import Work
 
+SCRATCH = 4096  # bytes that a context needs
+
 
 @lru_cache(maxsize=16)
 def _session(model):
@@ -58,7 +60,8 @@ def runtime_classes(device, trt, major):
             settings = json.loads(header)
             if device.fails("deserialize_cuda_engine"):
                 return self._error("simulated deserialisation failure")
-            if settings["platform"] != [trt.__version__, device.rtx or device.name]:
+            target = "SM75" * (device.capability == (7, 5)) if device.rtx else device.name
+            if settings["platform"] != [trt.__version__, target]:
                 return self._error("the engine is for another platform")
             return ICudaEngine(self, settings, _session(model))
 
@@ -76,11 +79,20 @@ def runtime_classes(device, trt, major):
         def get_tensor_dtype(self, name):
             return getattr(trt, self._types[name].name)
 
-        def _context(self, config=None):
+        def _context(self, strategy, config=None):
             device.enter("create_execution_context", unsafe_in_capture=True)
             if device.fails("create_execution_context"):
                 return self._error("out of memory")
-            return IExecutionContext(self, config)
+            return IExecutionContext(self, config, own_scratch=strategy != "USER_MANAGED")
+
+        if major < 11:
+            device_memory_size = SCRATCH
+
+            def create_execution_context_without_device_memory(self):
+                return self._context("USER_MANAGED")
+
+        if major > 8:
+            device_memory_size_v2 = SCRATCH
 
         if device.rtx:
 
@@ -88,19 +100,24 @@ def runtime_classes(device, trt, major):
                 return IRuntimeConfig()
 
             def create_execution_context(self, runtime_config=None):
-                return self._context(runtime_config)
+                return self._context(getattr(runtime_config, "_strategy", None), runtime_config)
 
-        else:
+        elif major > 8:
 
-            def create_execution_context(self):
-                return self._context()
+            def create_execution_context(self, strategy=None):
+                return self._context(strategy and strategy.name)
 
     class IRuntimeConfig:
-        __slots__ = ("__weakref__", "dynamic_shapes_kernel_specialization_strategy")
+        __slots__ = ("__weakref__", "_strategy", "dynamic_shapes_kernel_specialization_strategy")
+
+        def set_execution_context_allocation_strategy(self, strategy):
+            self._strategy = strategy.name
 
     class IExecutionContext(Owned):
-        def __init__(self, engine, config):
+        def __init__(self, engine, config, own_scratch):
             self._born(engine)
+            self._own_scratch, self._scratch = own_scratch, None
+            device.volume["scratch of contexts"] += SCRATCH * own_scratch
             strategy = getattr(config, "dynamic_shapes_kernel_specialization_strategy", None)
             self._eager = strategy is not None and strategy.name == "EAGER"
             self._config = config and weakref.ref(config)
@@ -109,20 +126,31 @@ def runtime_classes(device, trt, major):
             self._state = SimpleNamespace(shapes={}, finished=None, thread=None, queued=0)
 
         active_optimization_profile = property(lambda self: self._profile)
+        device_memory = property(None, lambda self, memory: setattr(self, "_scratch", memory))
+
+        if major > 8:
+
+            def set_device_memory(self, memory, size):
+                device.require(size >= SCRATCH, "bounds: too little scratch memory")
+                self._scratch = memory
 
         def set_optimization_profile_async(self, profile_index, stream_handle):
             device.queue(stream_handle)
             if not self._parent()._settings["sharing"]:
                 self._error("profile 0 is in use by another context")
                 raise RuntimeError("Error in set optimization profile async.")
-            self._profile = profile_index
+            if profile_index >= len(self._parent()._settings["profiles"]):
+                self._error("there is no such profile")
+                raise RuntimeError("Error in set optimization profile async.")
+            self._profile, self._state.shapes = profile_index, {}
+            return True
 
         def set_input_shape(self, name, shape):
             if self._profile < 0:
                 return self._error("no optimization profile is selected", False)
             engine = self._parent()
             fixed = [engine._inputs[name].shape] * 3
-            low, _, high = engine._settings["profile"].get(name, fixed)
+            low, _, high = engine._settings["profiles"][self._profile].get(name, fixed)
             inside = len(shape) == len(low) and all(
                 map(lambda a, b, c: a <= b <= c, low, shape, high)
             )
@@ -145,7 +173,7 @@ def runtime_classes(device, trt, major):
             device.require(engine and engine._parent(), "lifetime: the engine or runtime is gone")
             if device.fails("execute_async_v3"):
                 return self._error("simulated enqueue failure", False)
-            unset = set(engine._settings["profile"]) - set(shapes)
+            unset = set(engine._settings["profiles"][self._profile]) - set(shapes)
             if unset or set(engine._types) - set(self._addresses):
                 return self._error("not all shapes and addresses are set", False)
             if device.queue(stream_handle).capture is not None:
@@ -153,7 +181,15 @@ def runtime_classes(device, trt, major):
                 fixed_memory = "REQUIRE_USER_ALLOCATION" in engine._settings["flags"]
                 device.require(fixed_memory or not device.rtx, "capture: the engine may allocate")
                 device.require(self._eager or not device.rtx, "capture: of fallback kernels")
-            device.submit(stream_handle, _work(engine, state, self._place(engine, shapes)))
+            work = _work(engine, state, self._place(engine, shapes))
+            if not self._own_scratch:
+                device.require(self._scratch, "bounds: the context has no scratch memory")
+                memory, _ = device.locate(self._scratch, SCRATCH)
+                user = memory.types.setdefault("stream", stream_handle)
+                device.require(user == stream_handle, "thread: two streams share scratch memory")
+                work.uses.append(memory)
+            state.profile = engine._settings["profiles"][self._profile]
+            device.submit(stream_handle, work)
             return True
 
         def _place(self, engine, shapes):
@@ -182,8 +218,9 @@ def runtime_classes(device, trt, major):
 
     def _work(engine, state, places):
         shapes, session, outputs = state.shapes, engine._session, list(engine._outputs)
-
-        factors = device.corruption if device.miscompiles(engine._settings) else {}
+        rows = len(places[outputs[0]][2])
+        wrong = device.miscompiles(engine._settings | {"rows": rows})
+        factors = device.corruption if wrong else {}
 
         def prepare():
             device.require(state.shapes == shapes, "capture: shapes changed since the capture")
@@ -202,7 +239,9 @@ def runtime_classes(device, trt, major):
             for name, value in zip(outputs, session.run(outputs, feed), strict=True):
                 memory, offset, view = places[name]
                 view[:], memory.types[offset] = value * factors.get(name, 1), view.dtype
-            device.volume["computed rows"] += len(view)
+            device.volume["computed rows"] += rows
+            tuned_for = next(iter(state.profile.values()))[1][0]
+            device.runs.append((outputs[0], rows, tuned_for))
             state.finished = shapes
 
         return Work("execute", run, [state, *(place[0] for place in places.values())], prepare)

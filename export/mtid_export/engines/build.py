@@ -3,7 +3,7 @@
 import hashlib
 import time
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mtid_export.engines.compiler import Compiler
 from mtid_runtime.backends.selftest import SelfTest, run_selftest
@@ -13,13 +13,17 @@ from mtid_runtime.backends.tensorrt.backend import (
     why_unavailable,
 )
 from mtid_runtime.backends.tensorrt.cuda import open_gpu
-from mtid_runtime.backends.tensorrt.engine_store import EngineStore, Platform, Recipe
+from mtid_runtime.backends.tensorrt.engine_store import RTX_20_GPU, EngineStore, Platform, Recipe
 from mtid_runtime.backends.tensorrt.library import TensorRT, load_tensorrt
-from mtid_runtime.backends.tensorrt.verdicts import culprits, record_verdicts
+from mtid_runtime.backends.tensorrt.verdicts import (
+    culprits,
+    only_the_encoder_failed,
+    record_verdicts,
+)
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.bundle.manifest import GraphName
 from mtid_runtime.cli.terminal import log, progress
-from mtid_runtime.errors import BackendError, EngineError
+from mtid_runtime.errors import BackendError, EngineError, InputError
 from mtid_runtime.files.atomic import check_output, locked, write_bytes
 from mtid_runtime.limits import check_range
 from mtid_runtime.planning.observations import OBSERVATION_SECONDS
@@ -27,6 +31,7 @@ from mtid_runtime.precisions import PRECISIONS
 
 MAX_BATCH = 32
 WORKSPACE_MIB = 1024  # leaves room for the weights and the system on an 8 GB board
+_FEW_SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class BuildReport:
     engines: list[BuiltEngine]
     selftest: SelfTest | None  # None where engines cannot run
     next_step: str | None  # what to try, if the self-test has failed
+    encoder_on_cpu: bool  # its engine alone has failed, so the others serve
 
 
 def build_engines(
@@ -53,10 +59,12 @@ def build_engines(
     max_batch: int = MAX_BATCH,
     workspace_mib: int = WORKSPACE_MIB,
     force: bool = False,
+    rtx_20: bool = False,
 ) -> BuildReport:
     """Build what is missing or out of date, then run the self-test if there is a GPU.
 
-    A graph that fails to build, or fails the test, is built again in ever safer ways.
+    A graph that fails to build, or fails the test, is built again in ever safer ways. `rtx_20`
+    builds for RTX 20-series cards on a machine that has none.
     """
     check_range("max_batch", max_batch, 1, 1024)
     workspace = check_range("workspace_mib", workspace_mib, 1, 2**20) * 2**20
@@ -68,7 +76,13 @@ def build_engines(
             f"{error} On a Jetson, make the virtual environment with --system-site-packages; "
             'for an RTX card, run: pip install ".[rtx]"'
         ) from None
-    job = _Job(trt, store, current_platform(trt), max_batch, workspace)
+    if rtx_20 and not trt.portable:
+        raise InputError(
+            f"Only TensorRT-RTX builds for a card that is not here, and this is {trt.flavour}. "
+            "Run mtid-build on the machine with the card, without --rtx-20."
+        )
+    here = current_platform(trt)
+    job = _Job(trt, store, replace(here, gpu=RTX_20_GPU) if rtx_20 else here, max_batch, workspace)
     graphs, selftest, next_step = bundle.manifest.graphs, None, None
     with locked(bundle.root):
         with progress("Building engines", len(graphs)) as advance:
@@ -76,10 +90,11 @@ def build_engines(
                 if force or not job.up_to_date(graph):
                     job.build(graph, store.recipes(graph))
                 advance()
-        if not why_unavailable():
+        if job.platform == here and not why_unavailable():
             selftest, next_step = job.prove()
         engines = [job.summary(graph) for graph in graphs]
-    return BuildReport(job.platform, store.precision, engines, selftest, next_step)
+    on_cpu = selftest is not None and only_the_encoder_failed(selftest)
+    return BuildReport(job.platform, store.precision, engines, selftest, next_step, on_cpu)
 
 
 @dataclass(frozen=True)
@@ -93,7 +108,9 @@ class _Job:
 
     def up_to_date(self, graph: GraphName) -> bool:
         with suppress(EngineError):
-            return self.store.load(graph, self.platform)[0].max_batch == self._rows(graph)
+            record, _ = self.store.load(graph, self.platform)
+            wanted = self._rows(graph), self._tuned_for(graph, record.fallback)
+            return (record.max_batch, record.tuned_for) == wanted
         return False
 
     def build(self, graph: GraphName, recipes: list[Recipe]) -> None:
@@ -119,11 +136,17 @@ class _Job:
             record_verdicts(self.store, backend, result)
             if result.passed:
                 return result, None
-            graph = culprits(bundle.manifest, result)[0]
+            # The encoder goes last, since the others serve without it.
+            graph = min(culprits(bundle.manifest, result), key=lambda graph: graph == "encoder")
             if not (safer := self.store.safer_recipes(graph, backend.records[graph])):
                 return result, self.store.next_step(graph, backend.records[graph])
             log.warning("The %s engine fails the self-test. Trying a safer build.", graph)
-            self.build(graph, safer)
+            try:
+                self.build(graph, safer)
+            except EngineError as error:
+                if graph != "encoder":
+                    raise
+                return result, f"Its safer builds did not compile. {error}"
 
     def summary(self, graph: GraphName) -> BuiltEngine:
         fallback = self.store.record(graph, self.platform).fallback
@@ -134,8 +157,20 @@ class _Job:
             return OBSERVATION_SECONDS * encoder.preprocessing.inputs_per_row
         return self.max_batch
 
+    def _tuned_for(self, graph: GraphName, recipe: Recipe | None) -> tuple[int, ...]:
+        """Each entry costs a build's time, and may hold its own copy of the weights.
+
+        So the graph that runs most gets the most. TensorRT-RTX needs just one, since it compiles
+        kernels for each size at load, and the plainest optimisation level tunes nothing.
+        """
+        plainest = recipe is not None and recipe.optimisation_level is not None
+        if self.trt.portable or plainest or graph not in self.store.bundle.manifest.pipeline:
+            return (1,)
+        between = min(_FEW_SAMPLES, self.max_batch) if graph == "denoise" else 1
+        return tuple(sorted({1, between, self.max_batch}))
+
     def _compile(self, graph: GraphName, recipe: Recipe) -> None:
-        store, rows = self.store, self._rows(graph)
+        store, rows, tuned_for = self.store, self._rows(graph), self._tuned_for(graph, recipe)
         # Timings hold for one GPU and one release only.
         key = hashlib.sha256(str(self.platform).encode()).hexdigest()[:12]
         cache = store.folder / f"timing.{key}.cache"
@@ -143,10 +178,10 @@ class _Job:
         usual = recipe == store.recipes(graph)[0]  # the cache may hold the very tactic that failed
         timings = cache.read_bytes() if usual and cache.exists() else b""
         path = store.bundle.graph_path(graph, store.source(graph, recipe))
-        compiler = Compiler(self.trt, recipe, self.workspace_bytes)
+        compiler = Compiler(self.trt, recipe, self.workspace_bytes, self.platform.gpu == RTX_20_GPU)
         with nullcontext() if self.trt.portable else open_gpu().current():
             spec = store.bundle.manifest.graphs[graph]
-            engine, timings = compiler.compile(path, spec, rows, timings)
-        store.save(graph, engine, self.platform, rows, recipe)
+            engine, timings = compiler.compile(path, spec, rows, tuned_for, timings)
+        store.save(graph, engine, self.platform, recipe, rows, tuned_for)
         if usual and timings:
             write_bytes(cache, timings)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mtid_export.engines.marks import keeps_fp32
+from mtid_export.engines.turing import spell_out_fp32_products
 from mtid_runtime.backends.tensorrt.engine_store import Recipe
 from mtid_runtime.backends.tensorrt.library import TensorRT
 from mtid_runtime.bundle.manifest import GraphSpec
@@ -19,11 +20,12 @@ class Compiler:
     trt: TensorRT
     recipe: Recipe
     workspace_bytes: int
+    rtx_20: bool = False  # for those cards alone, with TensorRT-RTX
 
     def compile(
-        self, path: Path, spec: GraphSpec, rows: int, timings: bytes
+        self, path: Path, spec: GraphSpec, rows: int, tuned_for: tuple[int, ...], timings: bytes
     ) -> tuple[bytes, bytes]:
-        """An engine for 1 to `rows` rows, tuned for one, and the timing cache after its build."""
+        """An engine for 1 to `rows` rows, and the timing cache after its build."""
         api, logger = self.trt.api, self.trt.logger
         self.trt.messages.clear()
         builder = self._check(api.Builder(logger), "make a builder")
@@ -34,11 +36,12 @@ class Compiler:
             self._check(None, f"parse {path}")
         config = self._check(builder.create_builder_config(), "make a builder configuration")
         self._configure(config, network)
-        profile = self._check(builder.create_optimization_profile(), "make a profile")
-        for tensor in spec.inputs:
-            if tensor.dynamic:
-                profile.set_shape(tensor.name, *(tensor.sized(size) for size in (1, 1, rows)))
-        self._check(config.add_optimization_profile(profile) >= 0, f"add a profile for {path}")
+        for best, most in zip(tuned_for, (*tuned_for[:-1], rows), strict=True):
+            profile = self._check(builder.create_optimization_profile(), "make a profile")
+            for tensor in spec.inputs:
+                if tensor.dynamic:
+                    profile.set_shape(tensor.name, *map(tensor.sized, (1, best, most)))
+            self._check(config.add_optimization_profile(profile) >= 0, f"add a profile for {path}")
         self._check_batch_axis(path, spec, network)
         # TensorRT-RTX times nothing while it builds.
         cache = None if self.trt.portable else self._attach_cache(config, timings)
@@ -65,9 +68,13 @@ class Compiler:
             config.builder_optimization_level = self.recipe.optimisation_level
         if self.trt.portable:  # or it may allocate while it runs, which cannot be captured
             config.set_flag(api.BuilderFlag.REQUIRE_USER_ALLOCATION)
+        if self.rtx_20:
+            config.num_compute_capabilities = 1
+            self._check(config.set_compute_capability(api.ComputeCapability.SM75, 0), "target SM75")
+            spell_out_fp32_products(api, network)
         if not self._weakly_typed:
             return
-        # The runtime has two contexts on one profile, which later releases allow by default.
+        # The runtime has several contexts on one profile, which later releases allow by default.
         config.set_preview_feature(api.PreviewFeature.PROFILE_SHARING_0806, True)
         if self.recipe.precision == "fp16":
             config.set_flag(api.BuilderFlag.FP16)

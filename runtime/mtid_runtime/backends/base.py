@@ -40,6 +40,7 @@ class Backend(ABC):
         self.manifest, self.precision, self.max_rows = manifest, precision, max_rows
         self.reason = "asked for by name"
         self.program = build_program(manifest)
+        self._traced = {"task_logits", "condition", "scores"} & set(self.program.buffers)
         self._closed = False
         self._make_locks()
 
@@ -99,8 +100,11 @@ class Backend(ABC):
         """Plan one query from noise (1, T, A), and return what each graph produced."""
         with self._exclusive():
             self.run(start[None], goal[None], noise[None])
-            produced = {"task_logits", "condition", "scores"} & set(self.program.buffers)
-            return {buffer: self._read(buffer) for buffer in produced}
+            return {buffer: self._read(buffer) for buffer in self._traced}
+
+    def trace_batches(self, start: Floats, goal: Floats, noise: Floats) -> list[dict[str, Array]]:
+        """What these queries produce together, once for each way that a batch can be run."""
+        return [{"scores": self.run(start, goal, noise[:, None]).scores[:, 0]}]
 
     def time_graphs(self, start: Floats, goal: Floats, noise: Floats) -> dict[str, float]:
         """The seconds that one plan spends in each graph, when each call is waited for."""

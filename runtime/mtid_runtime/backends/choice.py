@@ -19,7 +19,10 @@ from mtid_runtime.precisions import PRECISIONS
 def open_backend(
     bundle: Bundle, name: str = "auto", precision: str | None = None, threads: int | None = None
 ) -> Backend:
-    """A back end asked for by name runs or fails. Only `auto` falls back, and it says why."""
+    """A back end asked for by name runs or fails. Only `auto` falls back, and it says why.
+
+    The one exception is a video encoder whose engine has failed: it runs on the CPU.
+    """
     if name == "auto":
         return _open_best(bundle, precision, threads)
     if name not in PRECISIONS:
@@ -28,7 +31,7 @@ def open_backend(
     if name == "onnxruntime":
         return OnnxRuntimeBackend(bundle.manifest, cpu_paths(bundle, chosen), chosen, threads)
     require_tensorrt()
-    return open_proven(bundle, chosen)
+    return open_proven(bundle, chosen, threads)
 
 
 def require_tensorrt() -> None:

@@ -60,7 +60,9 @@ def run_selftest(bundle: Bundle, backend: Backend) -> SelfTest:
     if manifest.pipeline:
         alone = [backend.trace(*query) for query in zip(start, goal, noise, strict=True)]
         found = {name: [np.stack([trace[name] for trace in alone])] for name in alone[0]}
-        found["scores"].append(backend.run(start, goal, noise).scores[:, 0])
+        for trace in backend.trace_batches(start, goal, noise[:, 0]):
+            for name, values in trace.items():
+                found[name].append(values)
         agreeing = [plans_agree(stored["scores"], scores) for scores in found["scores"]]
         agreement = 100 * float(np.mean(agreeing))
     sides: dict[GraphName, Floats] = {}
@@ -76,7 +78,7 @@ def run_selftest(bundle: Bundle, backend: Backend) -> SelfTest:
     for graph in (*manifest.pipeline, *sides):
         # A planner that has no tasks stores no logits.
         names = [n for n in _ANSWERS_OF_GRAPH[graph] if n != "task_logits" or n in found]
-        errors = [relative_error(stored[name], np.stack(found[name])) for name in names]
+        errors = [relative_error(stored[name], values) for name in names for values in found[name]]
         error = None if None in errors else max(e or 0.0 for e in errors)
         tolerance = TABLE[computed_in(graph, backend.precision)].tolerance
         passed = error is not None and error <= tolerance

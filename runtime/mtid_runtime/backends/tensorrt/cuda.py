@@ -34,7 +34,7 @@ class Gpu:
         try:
             driver.init()
             device = driver.Device(0)
-            major, minor = device.compute_capability()
+            self.capability = major, minor = device.compute_capability()
             self.name = f"{device.name()} (SM {major}.{minor})"
             # Held for the life of the process: pycuda's detach() leaves a primary context pushed.
             self._context = device.retain_primary_context()
@@ -136,8 +136,8 @@ class Stream:
         self.raw = None  # pycuda destroys a stream with its last reference
 
 
-class Block:
-    """Buffers side by side on the device and in pinned memory, so that one copy moves them all."""
+class Buffers:
+    """Named buffers in one allocation on the device, each with its twin in pinned memory."""
 
     def __init__(self, stream: Stream, layout: Layout) -> None:
         spans, size = {}, 0
@@ -145,17 +145,18 @@ class Block:
             spans[name] = slice(size, size + math.prod(shape) * np.dtype(dtype).itemsize)
             size = -(-spans[name].stop // ALIGNMENT) * ALIGNMENT
         self._stream = stream
-        self._device = stream.allocate_device(size)
-        self._pinned = stream.allocate_pinned(size)
-        self.addresses = {name: self._device + span.start for name, span in spans.items()}
+        device, pinned = stream.allocate_device(size), stream.allocate_pinned(size)
+        self.addresses = {name: device + span.start for name, span in spans.items()}
         self.host = {
-            name: self._pinned[spans[name]].view(dtype).reshape(shape)
+            name: pinned[spans[name]].view(dtype).reshape(shape)
             for name, (shape, dtype) in layout.items()
         }
 
-    def upload(self, size: int | None = None) -> None:
-        """Queue a copy of the first `size` bytes, or of all."""
-        self._stream.driver.memcpy_htod_async(self._device, self._pinned[:size], self._stream.raw)
+    def upload(self, name: str, rows: int) -> None:
+        """Queue a copy of a buffer's first rows."""
+        copy = self._stream.driver.memcpy_htod_async
+        copy(self.addresses[name], self.host[name][:rows], self._stream.raw)
 
-    def download(self, size: int | None = None) -> None:
-        self._stream.driver.memcpy_dtoh_async(self._pinned[:size], self._device, self._stream.raw)
+    def download(self, name: str, rows: int) -> None:
+        copy = self._stream.driver.memcpy_dtoh_async
+        copy(self.host[name][:rows], self.addresses[name], self._stream.raw)

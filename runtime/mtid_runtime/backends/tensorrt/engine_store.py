@@ -24,7 +24,8 @@ from mtid_runtime.files.atomic import write_bytes
 from mtid_runtime.files.records import Record, from_plain
 from mtid_runtime.precisions import DEFAULTS
 
-ANY_RTX_GPU = "any RTX GPU"
+# What TensorRT-RTX builds for. The first begins at the 30 series: one engine for both is slower.
+ANY_RTX_GPU, RTX_20_GPU = "any RTX GPU", "any RTX 20-series GPU"
 _PLAINEST_LEVEL = 0  # no generated kernels, and the first tactic that works
 
 
@@ -64,6 +65,12 @@ class EngineRecord(Record):
     max_batch: PositiveInt
     fallback: Recipe | None = None  # None for the usual build
     verdict: Verdict | None = None  # None until the self-test has run it
+    tuned_for: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (1,)
+    """The rows that each optimisation profile is tuned for, in rising order. A profile takes up
+    to that many, and the last one up to `max_batch`."""
+
+    def profile_for(self, rows: int) -> int:
+        return sum(rows > tuned for tuned in self.tuned_for[:-1])
 
     def passed_on(self, gpu: str) -> bool | None:
         return self.verdict.passed if self.verdict and self.verdict.gpu == gpu else None
@@ -117,11 +124,17 @@ class EngineStore:
         return record, engine
 
     def save(
-        self, graph: GraphName, engine: bytes, platform: Platform, max_batch: int, recipe: Recipe
+        self,
+        graph: GraphName,
+        engine: bytes,
+        platform: Platform,
+        recipe: Recipe,
+        max_batch: int,
+        tuned_for: tuple[int, ...],
     ) -> None:
         fallback = None if recipe == self.recipes(graph)[0] else recipe
         checksums = self._checksum(graph, fallback), hashlib.sha256(engine).hexdigest()
-        record = EngineRecord(*checksums, platform, max_batch, fallback)
+        record = EngineRecord(*checksums, platform, max_batch, fallback, tuned_for=tuned_for)
         path = self._engine_path(graph, record)
         write_bytes(path, engine)
         self._write(graph, record)
@@ -166,9 +179,10 @@ class EngineStore:
                 "mtid-build can fall back on FP32."
             )
         report = command_line("mtid-bench", "selftest", self.bundle.root, "--precision")
+        meanwhile = "Put" if graph == "encoder" else "Plan with the onnxruntime back end, and put"
         return (
-            "No safer build is left. Plan with the onnxruntime back end, and put the output of "
-            f"this in a bug report: {report} {self.precision} --json"
+            f"No safer build is left. {meanwhile} the output of this in a bug report: {report} "
+            f"{self.precision} --json"
         )
 
     @contextmanager

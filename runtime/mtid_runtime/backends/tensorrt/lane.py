@@ -1,6 +1,6 @@
 """Engines that run one after another on a stream of their own, from load to release."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -8,10 +8,10 @@ import numpy as np
 
 from mtid_runtime.arrays import Floats
 from mtid_runtime.backends.program import Call
-from mtid_runtime.backends.tensorrt.cuda import Block, Gpu, Layout, Stream
+from mtid_runtime.backends.tensorrt.cuda import ALIGNMENT, Buffers, Gpu, Stream
 from mtid_runtime.backends.tensorrt.engine_store import EngineRecord, EngineStore, Platform
 from mtid_runtime.backends.tensorrt.library import TensorRT
-from mtid_runtime.bundle.manifest import GraphName
+from mtid_runtime.bundle.manifest import GraphName, Tensor
 from mtid_runtime.errors import BackendError, EngineError
 
 
@@ -30,10 +30,15 @@ class Lane:
         self._engines: dict[GraphName, Any] = {}
         self._configs: dict[GraphName, Any] = {}  # TensorRT-RTX's; each outlives its contexts
         self._contexts: dict[tuple[GraphName, int], Any] = {}  # by the most rows that each runs
-        self._addresses: dict[str, int] = {}
-        self.blocks: dict[str, Block] = {}
+        self._scratch = (0, 0)  # address and size of the memory that the contexts use in turn
+        self._buffers: Buffers | None = None
         self.records: dict[GraphName, EngineRecord] = {}
         self.max_rows = 1
+
+    @property
+    def buffers(self) -> Buffers:
+        assert self._buffers is not None
+        return self._buffers
 
     def close(self) -> None:
         """Release everything, each thing before what it depends on."""
@@ -47,7 +52,7 @@ class Lane:
         self._configs.clear()
         self._engines.clear()
         self._runtime = None
-        self.blocks.clear()
+        self._buffers = None
         if self._stream is not None:
             self._stream.close()
             self._stream = None
@@ -73,31 +78,46 @@ class Lane:
         self.records[graph] = record
         return record.max_batch
 
-    def _add_block(self, name: str, layout: Layout) -> None:
+    def _allocate(self, tensors: Mapping[str, Tensor]) -> None:
         assert self._stream is not None
-        self.blocks[name] = Block(self._stream, layout)
-        self._addresses.update(self.blocks[name].addresses)
+        layout = {name: (t.sized(self.max_rows), t.dtype) for name, t in tensors.items()}
+        self._buffers = Buffers(self._stream, layout)
+        field = "device_memory_size_v2" if self._trt.sizes_scratch else "device_memory_size"
+        size = max(ALIGNMENT, *(getattr(self._engines[graph], field) for graph in self._engines))
+        self._scratch = self._stream.allocate_device(size), size
 
     def _add_context(self, graph: GraphName, rows: int) -> None:
+        assert self._stream is not None
         check, key = self._trt.check, (graph, rows)
         self._contexts[key] = check(self._new_context(graph), f"make a context for {graph}")
-        if self._contexts[key].active_optimization_profile < 0:  # in 8.6, all but the first
-            assert self._stream is not None
+        profile = self.records[graph].profile_for(rows)
+        # A new context has the first profile, but in 8.6 only an engine's first context has.
+        if self._contexts[key].active_optimization_profile != profile:
             try:
-                self._contexts[key].set_optimization_profile_async(0, self._stream.handle)
+                self._contexts[key].set_optimization_profile_async(profile, self._stream.handle)
             except RuntimeError:  # the one call here that raises instead of returning False
                 check(None, f"select the profile of {graph}")
+        if self._trt.sizes_scratch:
+            self._contexts[key].set_device_memory(*self._scratch)
+        else:
+            self._contexts[key].device_memory = self._scratch[0]
         self._shape(key, rows)
 
     def _new_context(self, graph: GraphName) -> Any:
+        """One with no scratch memory of its own, which would be as large at every size."""
+        api = self._trt.api
+        if not self._trt.sizes_scratch:
+            return self._engines[graph].create_execution_context_without_device_memory()
+        ours = api.ExecutionContextAllocationStrategy.USER_MANAGED
         if not self._trt.portable:
-            return self._engines[graph].create_execution_context()
+            return self._engines[graph].create_execution_context(ours)
         if graph not in self._configs:
             self._configs[graph] = self._trt.check(
                 self._engines[graph].create_runtime_config(), f"configure {graph}"
             )
+            self._configs[graph].set_execution_context_allocation_strategy(ours)
             # By default it runs slow kernels while it compiles, and a capture would keep those.
-            eager = self._trt.api.DynamicShapesKernelSpecializationStrategy.EAGER
+            eager = api.DynamicShapesKernelSpecializationStrategy.EAGER
             self._configs[graph].dynamic_shapes_kernel_specialization_strategy = eager
         return self._engines[graph].create_execution_context(self._configs[graph])
 
@@ -110,7 +130,7 @@ class Lane:
         assert self._stream is not None
         check, key = self._trt.check, (call.graph, rows)
         for tensor, buffer in call.buffers.items():
-            address = self._addresses[buffer]
+            address = self.buffers.addresses[buffer]
             check(self._contexts[key].set_tensor_address(tensor, address), f"bind {tensor}")
         check(self._contexts[key].execute_async_v3(self._stream.handle), f"run {call.graph}")
 
@@ -136,9 +156,7 @@ class SideLane(Lane):
         self._whole = Call(graph, {name: name for name in (source.name, result.name)})
         with self._gpu.current():
             self._open((graph,), platform)
-            for tensor in (source, result):
-                layout = {tensor.name: (tensor.sized(self.max_rows), tensor.dtype)}
-                self._add_block(tensor.name, layout)
+            self._allocate({tensor.name: tensor for tensor in (source, result)})
             self._add_context(graph, self.max_rows)
         for rows in (self.max_rows, 1):
             self.apply(np.zeros(source.sized(rows), np.float32))
@@ -146,10 +164,10 @@ class SideLane(Lane):
     def apply(self, inputs: Floats) -> Floats:
         """Only the rows that were given are copied and computed."""
         source, result, rows = self._source, self._result, len(inputs)
-        self.blocks[source].host[source][:rows] = inputs
+        self.buffers.host[source][:rows] = inputs
         with self._working():
             self._shape((self._whole.graph, self.max_rows), rows)
-            self.blocks[source].upload(self.blocks[source].host[source][:rows].nbytes)
+            self.buffers.upload(source, rows)
             self._call(self._whole, self.max_rows)
-            self.blocks[result].download(self.blocks[result].host[result][:rows].nbytes)
-        return np.array(self.blocks[result].host[result][:rows])
+            self.buffers.download(result, rows)
+        return np.array(self.buffers.host[result][:rows])

@@ -45,6 +45,11 @@ class TensorRT:
     def release(self) -> tuple[int, ...]:
         return tuple(int(part) for part in self.version.split(".")[:2])
 
+    @property
+    def sizes_scratch(self) -> bool:
+        """From 10.1 on, a context is given its scratch memory by other calls, and with a size."""
+        return self.portable or self.release >= (10, 1)
+
     def check(self, result: T | None, action: str, error: type[BackendError] = BackendError) -> T:
         if result is None or result is False:
             reason = " ".join(list(self.messages)[-5:]) or "it logged no reason."

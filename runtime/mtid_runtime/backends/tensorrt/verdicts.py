@@ -1,27 +1,45 @@
 """No engine serves until it has passed the self-test on this GPU."""
 
+import warnings
+
 from mtid_runtime.backends.selftest import SelfTest, run_selftest
 from mtid_runtime.backends.tensorrt.backend import TensorRTBackend, current_platform
+from mtid_runtime.backends.tensorrt.cpu_encoder import CpuEncoder
 from mtid_runtime.backends.tensorrt.cuda import open_gpu
 from mtid_runtime.backends.tensorrt.engine_store import EngineRecord, EngineStore, Verdict
 from mtid_runtime.backends.tensorrt.library import load_tensorrt
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.bundle.manifest import GraphName, Manifest, Precision
 from mtid_runtime.cli.terminal import log
-from mtid_runtime.errors import EngineError
+from mtid_runtime.errors import EngineError, MtidWarning
+
+ENCODER_ON_CPU = (
+    "The encoder engine has failed its self-test, so the encoder runs on the CPU. The other "
+    "engines stay in service."
+)
 
 
-def open_proven(bundle: Bundle, precision: Precision) -> TensorRTBackend:
-    """Refuse engines that have failed, and test those with no verdict. Nothing is written."""
+def open_proven(bundle: Bundle, precision: Precision, threads: int | None) -> TensorRTBackend:
+    """Refuse engines that have failed, and test those with no verdict. Nothing is written.
+
+    A failed encoder alone is no reason to refuse: it runs on the CPU, with `threads`.
+    """
     store, platform = EngineStore(bundle, precision), current_platform(load_tensorrt())
-    for graph in bundle.manifest.graphs:
-        if (record := store.record(graph, platform)).passed_on(open_gpu().name) is False:
-            raise _refusal(store, graph, record)
-    backend = TensorRTBackend(bundle, precision)
+    records = {graph: store.record(graph, platform) for graph in bundle.manifest.graphs}
+    failed = [g for g, record in records.items() if record.passed_on(open_gpu().name) is False]
+    _refuse_all_but_the_encoder(store, records, failed)
+    backend = TensorRTBackend(bundle, precision, with_encoder=not failed)
     try:
+        if failed:
+            backend.encode_on_cpu(CpuEncoder(bundle, threads))
         if not all(record.passed_on(backend.device) for record in backend.records.values()):
-            for graph in culprits(bundle.manifest, run_selftest(bundle, backend)):
-                raise _refusal(store, graph, backend.records[graph])
+            diverging = culprits(bundle.manifest, run_selftest(bundle, backend))
+            _refuse_all_but_the_encoder(store, records, diverging)
+            if failed := failed or diverging:
+                backend.encode_on_cpu(CpuEncoder(bundle, threads))
+        if failed:
+            next_step = store.next_step("encoder", records["encoder"])
+            warnings.warn(f"{ENCODER_ON_CPU} {next_step}", MtidWarning, 4)
     except BaseException:
         backend.close()
         raise
@@ -38,6 +56,10 @@ def culprits(manifest: Manifest, result: SelfTest) -> list[GraphName]:
     return first + [g for g in manifest.graphs if g in diverging and g not in manifest.pipeline]
 
 
+def only_the_encoder_failed(result: SelfTest) -> bool:
+    return [check.graph for check in result.graphs if not check.passed] == ["encoder"]
+
+
 def record_verdicts(store: EngineStore, backend: TensorRTBackend, result: SelfTest) -> None:
     """A graph that diverges only in the wake of another is neither passed nor failed."""
     verdicts = {
@@ -48,8 +70,12 @@ def record_verdicts(store: EngineStore, backend: TensorRTBackend, result: SelfTe
         store.save_verdict(graph, record, verdicts.get(graph))
 
 
-def _refusal(store: EngineStore, graph: GraphName, record: EngineRecord) -> EngineError:
-    return EngineError(
-        f"The {graph} engine in {store.folder} has failed its self-test: it does not give "
-        f"PyTorch's answers. {store.next_step(graph, record)}"
-    )
+def _refuse_all_but_the_encoder(
+    store: EngineStore, records: dict[GraphName, EngineRecord], failed: list[GraphName]
+) -> None:
+    for graph in failed:
+        if graph != "encoder":
+            raise EngineError(
+                f"The {graph} engine in {store.folder} has failed its self-test: it does not give "
+                f"PyTorch's answers. {store.next_step(graph, records[graph])}"
+            )
