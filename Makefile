@@ -7,7 +7,7 @@ PINS = $(if $(filter 3.11.%,$(shell $(BIN)/python -V)),-c constraints.txt)
 # What `make gpu-wheels` gathers, and for which machine. That one brings PyTorch and NumPy.
 GPU_PYTHON ?= 3.12
 GPU_ARCH ?= x86_64
-GPU_PACKAGES ?= chardet pydantic rich typer
+GPU_PACKAGES ?= packaging pydantic rich typer
 INSTALLED := $(shell command -v mtid-bench)$(wildcard $(BIN)/mtid-bench)
 OFFLINE := build/offline
 

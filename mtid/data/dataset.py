@@ -5,23 +5,28 @@ import hashlib
 import warnings
 from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from mtid.config import DataConfig, WindowSetting
-from mtid.data.catalog import Catalog, Skipped, Split, Step, UnusableVideo, Video, set_aside
-from mtid.data.layouts import read_catalog
+from mtid.data.catalog import Catalog, Skipped, Step, UnusableVideo, Video, set_aside
+from mtid.data.layouts import DataSource, read_catalog
+from mtid.data.plausibility import TransposedWarning
 from mtid.data.windows import WindowCollector, Windows, cut_windows
-from mtid_runtime.arrays import Floats, Ints
-from mtid_runtime.cli.terminal import log, progress
+from mtid.labels.reader import Split
+from mtid_runtime.core.arrays import Floats, Ints
+from mtid_runtime.core.limits import check_horizon
+from mtid_runtime.core.observations import OBSERVATION_SECONDS
+from mtid_runtime.core.progress import log, progress
 from mtid_runtime.errors import DataError, MtidWarning
-from mtid_runtime.limits import check_horizon
-from mtid_runtime.planning.observations import OBSERVATION_SECONDS
 
 TEST_SHARE = 0.3
 _LATEST_SECOND = 2.0**40
 _EXAMPLES = 5
+
+
+class SkippedWarning(MtidWarning):
+    """Some videos cannot be used. `Dataset.skipped` has them all."""
 
 
 @dataclass(frozen=True)
@@ -100,22 +105,22 @@ class Dataset:
 
 
 def load_dataset(
-    source: str | Path | Catalog,
+    source: DataSource,
     horizon: int,
     config: DataConfig,
     splits: Collection[Split] = ("train", "test"),
 ) -> Dataset:
     """Read the windows of `splits`. The other splits' feature files are never opened."""
     check_horizon(horizon)
-    catalog = source if isinstance(source, Catalog) else read_catalog(source, config)
+    catalog = read_catalog(source, config)
     dataset = read_windows(catalog, horizon, config, splits)
     log.info("Read %s as %s (%s).", catalog.root, catalog.kind, dataset.split_source)
     for doubt in catalog.doubts():
-        warnings.warn(doubt, MtidWarning, stacklevel=2)
+        warnings.warn(doubt, stacklevel=2)
     if skipped := dataset.skipped:
         more = "\n  `mtid data` lists them all." if skipped[_EXAMPLES:] else ""
         message = f"Videos skipped: {len(skipped)}.{_examples(skipped)}{more}"
-        warnings.warn(message, MtidWarning, stacklevel=2)
+        warnings.warn(message, SkippedWarning, stacklevel=2)
     return dataset
 
 
@@ -206,7 +211,7 @@ def _usable_steps(catalog: Catalog, steps: list[Step], horizon: int) -> list[Ste
 def _check_one_width(catalog: Catalog, widths: dict[int, str]) -> None:
     if len(widths) > 1:
         found = " and ".join(f"{width} wide for {name}" for width, name in widths.items())
-        causes = [doubt for doubt in catalog.doubts() if "transposed" in doubt]
+        causes = [doubt for doubt in catalog.doubts() if isinstance(doubt, TransposedWarning)]
         advice = causes[0] if causes else "Use one encoder for all videos."
         raise DataError(f"{catalog.root}: features are {found}. {advice}")
 

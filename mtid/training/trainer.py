@@ -16,7 +16,7 @@ from mtid.checkpoint import STORED_QUERIES, Checkpoint, load_model, save_checkpo
 from mtid.config import Config
 from mtid.data.catalog import Catalog
 from mtid.data.dataset import Dataset, load_dataset
-from mtid.data.layouts import read_catalog
+from mtid.data.layouts import DataSource, read_catalog
 from mtid.evaluation.metrics import score
 from mtid.guide.fitting import fit_guide
 from mtid.models.base import Batch, PlannerModel
@@ -29,11 +29,11 @@ from mtid.training.fine_tuning import Inheritance, inherit, shortened, videos_se
 from mtid.training.processes import Process, join_job
 from mtid.training.run_files import RunFiles
 from mtid.training.stage import Stage, compute_dtype, learning_rate
-from mtid_runtime.arrays import Array
-from mtid_runtime.cli.terminal import log, progress
+from mtid_runtime.core.arrays import Array
+from mtid_runtime.core.atomic import sole_writer
+from mtid_runtime.core.limits import MIN_HORIZON, check_horizon, check_range, check_seed
+from mtid_runtime.core.progress import log, progress
 from mtid_runtime.errors import InputError, MtidWarning, TrainingError
-from mtid_runtime.files.atomic import sole_writer
-from mtid_runtime.limits import MIN_HORIZON, check_horizon, check_range, check_seed
 
 _LOG_EVERY = 10
 _VALIDATIONS, _VALIDATION_WINDOWS = 10, 512
@@ -55,7 +55,7 @@ class TrainingSummary:
 
 
 def train(
-    data: str | Path,
+    data: DataSource,
     horizon: int | None,
     out: str | Path,
     *,
@@ -94,7 +94,7 @@ def train(
 
 
 def _configure(
-    data: str | Path,
+    data: DataSource,
     model: str | None,
     preset: PresetName | None,
     settings: Mapping[str, object],

@@ -17,8 +17,8 @@ from mtid_runtime.backends.tensorrt.backend import why_unavailable
 from mtid_runtime.backends.tensorrt.cuda import Buffers, Stream, open_gpu
 from mtid_runtime.backends.tensorrt.cuda_graph import CudaGraph
 from mtid_runtime.bundle import Bundle
+from mtid_runtime.core.agreement import plans_agree
 from mtid_runtime.errors import BackendError, InputError, PlanningError
-from mtid_runtime.planning.agreement import plans_agree
 from tests.factories import copy_of, exported, queries, random_model
 from tests.runtime.linear_bundles import with_guide
 from tests.simulator import RTX, VERSIONS

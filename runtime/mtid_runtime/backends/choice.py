@@ -11,9 +11,9 @@ from mtid_runtime.backends.tensorrt.backend import why_unavailable
 from mtid_runtime.backends.tensorrt.cuda import has_gpu
 from mtid_runtime.backends.tensorrt.verdicts import open_proven
 from mtid_runtime.bundle import ENGINES, Bundle
-from mtid_runtime.cli.terminal import log
+from mtid_runtime.core.precisions import PRECISIONS
+from mtid_runtime.core.progress import log
 from mtid_runtime.errors import BackendError, InputError, MtidWarning
-from mtid_runtime.precisions import PRECISIONS
 
 
 def open_backend(
@@ -27,6 +27,8 @@ def open_backend(
         return _open_best(bundle, precision, threads)
     if name not in PRECISIONS:
         raise InputError(f"There is no back end {name!r}; choose auto, {' or '.join(PRECISIONS)}.")
+    if name == "onnxruntime" and precision is None and bundle.manifest.fast:
+        precision = bundle.manifest.fast.precision
     chosen = bundle.choose_precision(precision, PRECISIONS[name])
     if name == "onnxruntime":
         return OnnxRuntimeBackend(bundle.manifest, cpu_paths(bundle, chosen), chosen, threads)

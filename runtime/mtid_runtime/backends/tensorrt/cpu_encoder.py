@@ -3,10 +3,10 @@
 from functools import cached_property
 from typing import Any
 
-from mtid_runtime.arrays import Floats
 from mtid_runtime.backends.onnx_sessions import open_session, reported
 from mtid_runtime.backends.program import computed_in
 from mtid_runtime.bundle import Bundle
+from mtid_runtime.core.arrays import Floats
 
 
 class CpuEncoder:

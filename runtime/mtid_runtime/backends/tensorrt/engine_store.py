@@ -17,12 +17,12 @@ from pydantic import Field, PositiveInt
 
 from mtid_runtime.backends.program import computed_in
 from mtid_runtime.bundle import ENGINES, Bundle
-from mtid_runtime.bundle.manifest import GraphName, Precision
-from mtid_runtime.cli.terminal import command_line
+from mtid_runtime.bundle.manifest import GraphName
+from mtid_runtime.core.atomic import write_bytes
+from mtid_runtime.core.precisions import DEFAULTS, Precision
+from mtid_runtime.core.records import Record, from_plain
+from mtid_runtime.core.text import command_line
 from mtid_runtime.errors import EngineError
-from mtid_runtime.files.atomic import write_bytes
-from mtid_runtime.files.records import Record, from_plain
-from mtid_runtime.precisions import DEFAULTS
 
 # What TensorRT-RTX builds for. The first begins at the 30 series: one engine for both is slower.
 ANY_RTX_GPU, RTX_20_GPU = "any RTX GPU", "any RTX 20-series GPU"

@@ -5,7 +5,9 @@ from collections import deque
 from functools import cache
 from typing import Any, TypeVar
 
-from mtid_runtime.cli.terminal import log
+from packaging.version import Version
+
+from mtid_runtime.core.progress import log
 from mtid_runtime.errors import BackendError
 
 T = TypeVar("T")
@@ -43,7 +45,7 @@ class TensorRT:
 
     @property
     def release(self) -> tuple[int, ...]:
-        return tuple(int(part) for part in self.version.split(".")[:2])
+        return Version(self.version).release[:2]
 
     @property
     def sizes_scratch(self) -> bool:

@@ -5,13 +5,13 @@ from typing import Literal
 
 import numpy as np
 
-from mtid_runtime.arrays import Array, Floats
 from mtid_runtime.backends.program import INPUTS, OUTPUTS, Call, Program
 from mtid_runtime.backends.tensorrt.cuda import Gpu
 from mtid_runtime.backends.tensorrt.cuda_graph import CudaGraph
 from mtid_runtime.backends.tensorrt.engine_store import EngineStore, Platform
 from mtid_runtime.backends.tensorrt.lane import Lane
 from mtid_runtime.backends.tensorrt.library import TensorRT
+from mtid_runtime.core.arrays import Array, Floats
 from mtid_runtime.errors import BackendError
 
 Stage = Literal["once", "loop"]  # the program's calls for each query, and for each sample
