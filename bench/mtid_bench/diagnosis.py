@@ -8,14 +8,12 @@ from mtid_bench.machine import describe_machine
 from mtid_runtime.backends.base import Backend
 from mtid_runtime.backends.choice import open_backend, require_tensorrt
 from mtid_runtime.backends.selftest import SelfTest, run_selftest
-from mtid_runtime.backends.tensorrt.backend import TensorRTBackend, current_platform
-from mtid_runtime.backends.tensorrt.cuda import has_gpu
-from mtid_runtime.backends.tensorrt.engine_store import EngineStore
-from mtid_runtime.backends.tensorrt.library import load_tensorrt
-from mtid_runtime.backends.tensorrt.verdicts import (
+from mtid_runtime.backends.tensorrt import (
     ENCODER_ON_CPU,
-    only_the_encoder_failed,
-    record_verdicts,
+    EngineStore,
+    current_platform,
+    has_gpu,
+    try_engines,
 )
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.cli.terminal import print_table, say
@@ -50,7 +48,7 @@ def diagnose(bundle: Bundle, backend: str = "auto", precision: str | None = None
         report["error"] = str(error)
     platform = None
     with suppress(BackendError):
-        platform = current_platform(load_tensorrt())
+        platform = current_platform()
     held = (p for p in for_gpu if p in bundle.manifest.precisions)
     store = EngineStore(bundle, next(held, DEFAULTS["tensorrt"]))
     return report | {"engines": {g: store.state(g, platform) for g in bundle.manifest.graphs}}
@@ -60,15 +58,17 @@ def _test_engines(bundle: Bundle, precision: str | None) -> dict[str, Any]:
     """Engines that have failed before are run too, since their figures are what is wanted."""
     store = EngineStore(bundle, bundle.choose_precision(precision, PRECISIONS["tensorrt"]))
     require_tensorrt()
-    with TensorRTBackend(bundle, store.precision) as opened:
-        result = run_selftest(bundle, opened)
+    trial = try_engines(store)
     try:
         with locked(bundle.root):
-            record_verdicts(store, opened, result)
+            trial.record_verdicts()
     except OutputError as error:
         log.warning("The verdict was not recorded with the engines. %s", error)
-    found = {"engines_tested": True, "cuda_graph": opened.capture_failure or "captured"}
-    return _findings(opened, result) | found | {"encoder_on_cpu": only_the_encoder_failed(result)}
+    return _findings(trial.backend, trial.result) | {
+        "engines_tested": True,
+        "encoder_on_cpu": trial.encoder_on_cpu,
+        "cuda_graph": trial.backend.capture_failure or "captured",
+    }
 
 
 def _findings(backend: Backend, result: SelfTest) -> dict[str, Any]:

@@ -11,8 +11,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from mtid_runtime.backends.onnx_sessions import usable_cores
-from mtid_runtime.backends.tensorrt.cuda import open_gpu
-from mtid_runtime.backends.tensorrt.library import load_tensorrt
+from mtid_runtime.backends.tensorrt import load_tensorrt, open_gpu
 from mtid_runtime.errors import BackendError
 
 _PACKAGES = ("mtid", "numpy", "onnxruntime", "pycuda", "cuda-bindings", "torch", "openvino")

@@ -24,7 +24,7 @@ from mtid_export.verification import (
 )
 from mtid_runtime.backends.base import Backend
 from mtid_runtime.backends.choice import open_backend
-from mtid_runtime.backends.tensorrt.backend import why_unavailable
+from mtid_runtime.backends.tensorrt import why_unavailable
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.bundle.manifest import Verification
 from mtid_runtime.cli.terminal import say

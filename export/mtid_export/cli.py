@@ -9,9 +9,7 @@ import typer
 
 from mtid_export.engines.build import BuildReport, build_engines
 from mtid_export.engines.cli import finish_build, print_build
-from mtid_runtime.backends.tensorrt.backend import current_platform
-from mtid_runtime.backends.tensorrt.engine_store import EngineStore
-from mtid_runtime.backends.tensorrt.library import load_tensorrt
+from mtid_runtime.backends.tensorrt import EngineStore, current_platform
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.cli.command import JsonFlag, new_app, run
 from mtid_runtime.cli.terminal import notify, print_json, print_table, say
@@ -127,7 +125,7 @@ def _build_if_possible(
     try:
         if not wanted or "fp16" not in precisions:
             raise BackendError("FP16 engines were not asked for.")
-        current_platform(load_tensorrt())
+        current_platform()
     except BackendError as reason:
         tell(f"No engine was built. {reason} Copy the bundle to the robot and run: {command}")
         return None

@@ -13,7 +13,7 @@ from mtid_export.engines.build import build_engines
 from mtid_export.engines.compiler import Compiler
 from mtid_export.engines.turing import spell_out_fp32_products
 from mtid_runtime import MtidWarning, Planner
-from mtid_runtime.backends.tensorrt.backend import why_unavailable
+from mtid_runtime.backends.tensorrt import why_unavailable
 from mtid_runtime.backends.tensorrt.cuda import Buffers, Stream, open_gpu
 from mtid_runtime.backends.tensorrt.cuda_graph import CudaGraph
 from mtid_runtime.bundle import Bundle

@@ -21,13 +21,12 @@ from mtid_bench.synthetic import synthetic_catalog
 from mtid_bench.timing import percentile_ms, take_turns, timed, warmed
 from mtid_export.engines.build import build_engines
 from mtid_runtime.backends.selftest import relative_error
-from mtid_runtime.backends.tensorrt.backend import (
-    TensorRTBackend,
+from mtid_runtime.backends.tensorrt import (
     current_platform,
+    has_gpu,
+    open_proven,
     why_unavailable,
 )
-from mtid_runtime.backends.tensorrt.cuda import has_gpu
-from mtid_runtime.backends.tensorrt.library import load_tensorrt
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.core.agreement import plans_agree
 from mtid_runtime.core.arrays import Floats
@@ -209,7 +208,7 @@ def _export(job: Job) -> Outcome:
 
 def _build(job: Job) -> Outcome:
     try:
-        current_platform(load_tensorrt())
+        current_platform()
     except BackendError as error:
         raise Lacking(error) from None
     report = build_engines(job.bundle(), "fp16")
@@ -237,7 +236,7 @@ def _parity(job: Job) -> Outcome:
 
 def _capture(job: Job) -> Outcome:
     _require_cuda_bindings()
-    with TensorRTBackend(job.bundle(), "fp16") as backend:
+    with open_proven(job.bundle(), "fp16", threads=None) as backend:
         failure = backend.capture_failure
     return _judged(
         not failure, failure or "The engines' captured plan gives the calls' scores.", {}

@@ -11,7 +11,7 @@ from mtid.checkpoint import load_model
 from mtid.models.base import PlannerModel
 from mtid_bench.latency.contenders import Entry
 from mtid_bench.latency.plain_loop import Parts, Peer
-from mtid_runtime.backends.tensorrt.cuda_graph import CudaGraph
+from mtid_runtime.backends.tensorrt import CudaGraph
 from mtid_runtime.bundle import read_manifest
 from mtid_runtime.bundle.manifest import Schedule
 from mtid_runtime.core.arrays import Floats

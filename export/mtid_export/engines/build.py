@@ -6,19 +6,19 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 
 from mtid_export.engines.compiler import Compiler
-from mtid_runtime.backends.selftest import SelfTest, run_selftest
-from mtid_runtime.backends.tensorrt.backend import (
-    TensorRTBackend,
+from mtid_runtime.backends.selftest import SelfTest
+from mtid_runtime.backends.tensorrt import (
+    RTX_20_GPU,
+    EngineStore,
+    Platform,
+    Recipe,
+    TensorRT,
+    Trial,
     current_platform,
+    load_tensorrt,
+    open_gpu,
+    try_engines,
     why_unavailable,
-)
-from mtid_runtime.backends.tensorrt.cuda import open_gpu
-from mtid_runtime.backends.tensorrt.engine_store import RTX_20_GPU, EngineStore, Platform, Recipe
-from mtid_runtime.backends.tensorrt.library import TensorRT, load_tensorrt
-from mtid_runtime.backends.tensorrt.verdicts import (
-    culprits,
-    only_the_encoder_failed,
-    record_verdicts,
 )
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.bundle.manifest import GraphName
@@ -81,9 +81,9 @@ def build_engines(
             f"Only TensorRT-RTX builds for a card that is not here, and this is {trt.flavour}. "
             "Run mtid-build on the machine with the card, without --rtx-20."
         )
-    here = current_platform(trt)
+    here = current_platform()
     job = _Job(trt, store, replace(here, gpu=RTX_20_GPU) if rtx_20 else here, max_batch, workspace)
-    graphs, selftest, next_step = bundle.manifest.graphs, None, None
+    graphs, selftest, next_step, on_cpu = bundle.manifest.graphs, None, None, False
     with locked(bundle.root):
         with progress("Building engines", len(graphs)) as advance:
             for graph in graphs:
@@ -91,9 +91,9 @@ def build_engines(
                     job.build(graph, store.recipes(graph))
                 advance()
         if job.platform == here and not why_unavailable():
-            selftest, next_step = job.prove()
+            trial, next_step = job.prove()
+            selftest, on_cpu = trial.result, trial.encoder_on_cpu
         engines = [job.summary(graph) for graph in graphs]
-    on_cpu = selftest is not None and only_the_encoder_failed(selftest)
     return BuildReport(job.platform, store.precision, engines, selftest, next_step, on_cpu)
 
 
@@ -127,26 +127,25 @@ class _Job:
             finally:
                 self.seconds[graph] = self.seconds.get(graph, 0) + time.monotonic() - began
 
-    def prove(self) -> tuple[SelfTest, str | None]:
+    def prove(self) -> tuple[Trial, str | None]:
         """Test, and rebuild what fails, until all pass or a graph has no safer build left."""
-        bundle = self.store.bundle
         while True:
-            with TensorRTBackend(bundle, self.store.precision) as backend:
-                result = run_selftest(bundle, backend)
-            record_verdicts(self.store, backend, result)
-            if result.passed:
-                return result, None
+            trial = try_engines(self.store)
+            trial.record_verdicts()
+            if trial.result.passed:
+                return trial, None
             # The encoder goes last, since the others serve without it.
-            graph = min(culprits(bundle.manifest, result), key=lambda graph: graph == "encoder")
-            if not (safer := self.store.safer_recipes(graph, backend.records[graph])):
-                return result, self.store.next_step(graph, backend.records[graph])
+            graph = min(trial.culprits, key=lambda graph: graph == "encoder")
+            failed = trial.backend.records[graph]
+            if not (safer := self.store.safer_recipes(graph, failed)):
+                return trial, self.store.next_step(graph, failed)
             log.warning("The %s engine fails the self-test. Trying a safer build.", graph)
             try:
                 self.build(graph, safer)
             except EngineError as error:
                 if graph != "encoder":
                     raise
-                return result, f"Its safer builds did not compile. {error}"
+                return trial, f"Its safer builds did not compile. {error}"
 
     def summary(self, graph: GraphName) -> BuiltEngine:
         fallback = self.store.record(graph, self.platform).fallback

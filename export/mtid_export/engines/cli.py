@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from mtid_export.engines.build import MAX_BATCH, WORKSPACE_MIB, BuildReport, build_engines
-from mtid_runtime.backends.tensorrt.engine_store import ANY_RTX_GPU
-from mtid_runtime.backends.tensorrt.verdicts import ENCODER_ON_CPU
+from mtid_runtime.backends.tensorrt import ANY_RTX_GPU, ENCODER_ON_CPU
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.cli.command import BundleArgument, JsonFlag, new_app, run
 from mtid_runtime.cli.terminal import print_json, say

@@ -6,8 +6,7 @@ from typing import Any
 
 from mtid_export.engines.marks import keeps_fp32
 from mtid_export.engines.turing import spell_out_fp32_products
-from mtid_runtime.backends.tensorrt.engine_store import Recipe
-from mtid_runtime.backends.tensorrt.library import TensorRT
+from mtid_runtime.backends.tensorrt import Recipe, TensorRT
 from mtid_runtime.bundle.manifest import GraphSpec
 from mtid_runtime.errors import EngineError
 

@@ -7,9 +7,7 @@ import warnings
 
 from mtid_runtime.backends.base import Backend
 from mtid_runtime.backends.onnx_runtime import OnnxRuntimeBackend, cpu_paths
-from mtid_runtime.backends.tensorrt.backend import why_unavailable
-from mtid_runtime.backends.tensorrt.cuda import has_gpu
-from mtid_runtime.backends.tensorrt.verdicts import open_proven
+from mtid_runtime.backends.tensorrt import has_gpu, open_proven, why_unavailable
 from mtid_runtime.bundle import ENGINES, Bundle
 from mtid_runtime.core.precisions import PRECISIONS
 from mtid_runtime.core.progress import log

@@ -18,7 +18,7 @@ from mtid_runtime.backends.tensorrt.engine_store import (
     Platform,
 )
 from mtid_runtime.backends.tensorrt.lane import Lane, SideLane
-from mtid_runtime.backends.tensorrt.library import TensorRT, load_tensorrt
+from mtid_runtime.backends.tensorrt.library import load_tensorrt
 from mtid_runtime.backends.tensorrt.plan_lane import PlanLane
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.bundle.manifest import GraphName
@@ -42,8 +42,9 @@ def why_unavailable() -> str | None:
     return None
 
 
-def current_platform(trt: TensorRT) -> Platform:
+def current_platform() -> Platform:
     """What engines for this machine are built for. TensorRT-RTX needs no GPU to say."""
+    trt = load_tensorrt()
     if not trt.portable:
         return Platform(trt.flavour, trt.version, open_gpu().name)
     with suppress(BackendError):
@@ -60,7 +61,7 @@ class TensorRTBackend(Backend):
         trt, gpu, store = load_tensorrt(), open_gpu(), EngineStore(bundle, precision)
         self._inherited = False
         super().__init__(bundle.manifest, precision, max_rows=1)
-        self.device, platform = gpu.name, current_platform(trt)
+        self.device, platform = gpu.name, current_platform()
         self.capture_failure: str | None = None
         self._plan = PlanLane(trt, gpu, store, self.program)
         graphs = [graph for graph in self._side_locks if with_encoder or graph != "encoder"]

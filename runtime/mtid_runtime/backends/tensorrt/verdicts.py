@@ -1,13 +1,13 @@
 """No engine serves until it has passed the self-test on this GPU."""
 
 import warnings
+from dataclasses import dataclass
 
 from mtid_runtime.backends.selftest import SelfTest, run_selftest
 from mtid_runtime.backends.tensorrt.backend import TensorRTBackend, current_platform
 from mtid_runtime.backends.tensorrt.cpu_encoder import CpuEncoder
 from mtid_runtime.backends.tensorrt.cuda import open_gpu
 from mtid_runtime.backends.tensorrt.engine_store import EngineRecord, EngineStore, Verdict
-from mtid_runtime.backends.tensorrt.library import load_tensorrt
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.bundle.manifest import GraphName, Manifest
 from mtid_runtime.core.precisions import Precision
@@ -25,7 +25,7 @@ def open_proven(bundle: Bundle, precision: Precision, threads: int | None) -> Te
 
     A failed encoder alone is no reason to refuse: it runs on the CPU, with `threads`.
     """
-    store, platform = EngineStore(bundle, precision), current_platform(load_tensorrt())
+    store, platform = EngineStore(bundle, precision), current_platform()
     records = {graph: store.record(graph, platform) for graph in bundle.manifest.graphs}
     failed = [g for g, record in records.items() if record.passed_on(open_gpu().name) is False]
     _refuse_all_but_the_encoder(store, records, failed)
@@ -34,7 +34,7 @@ def open_proven(bundle: Bundle, precision: Precision, threads: int | None) -> Te
         if failed:
             backend.encode_on_cpu(CpuEncoder(bundle, threads))
         if not all(record.passed_on(backend.device) for record in backend.records.values()):
-            diverging = culprits(bundle.manifest, run_selftest(bundle, backend))
+            diverging = _culprits(bundle.manifest, run_selftest(bundle, backend))
             _refuse_all_but_the_encoder(store, records, diverging)
             if failed := failed or diverging:
                 backend.encode_on_cpu(CpuEncoder(bundle, threads))
@@ -50,25 +50,42 @@ def open_proven(bundle: Bundle, precision: Precision, threads: int | None) -> Te
     return backend
 
 
-def culprits(manifest: Manifest, result: SelfTest) -> list[GraphName]:
+@dataclass(frozen=True)
+class Trial:
+    """The self-test of a bundle's engines, with the back end that ran it and is now closed."""
+
+    store: EngineStore
+    backend: TensorRTBackend
+    result: SelfTest
+
+    @property
+    def culprits(self) -> list[GraphName]:
+        return _culprits(self.backend.manifest, self.result)
+
+    @property
+    def encoder_on_cpu(self) -> bool:
+        return self.culprits == ["encoder"]
+
+    def record_verdicts(self) -> None:
+        """Call it with the bundle locked. A graph that only inherits a fault gets no verdict."""
+        gpu = self.backend.device
+        verdicts = {check.graph: Verdict(True, gpu) for check in self.result.graphs if check.passed}
+        verdicts |= dict.fromkeys(self.culprits, Verdict(False, gpu))
+        for graph, record in self.backend.records.items():
+            self.store.save_verdict(graph, record, verdicts.get(graph))
+
+
+def try_engines(store: EngineStore) -> Trial:
+    """Test every engine, whatever its verdict so far."""
+    with TensorRTBackend(store.bundle, store.precision) as backend:
+        return Trial(store, backend, run_selftest(store.bundle, backend))
+
+
+def _culprits(manifest: Manifest, result: SelfTest) -> list[GraphName]:
     """The graphs that are wrong in themselves. Later graphs of a plan inherit an earlier fault."""
     diverging = {check.graph for check in result.graphs if not check.passed}
     first = [graph for graph in manifest.pipeline if graph in diverging][:1]
     return first + [g for g in manifest.graphs if g in diverging and g not in manifest.pipeline]
-
-
-def only_the_encoder_failed(result: SelfTest) -> bool:
-    return [check.graph for check in result.graphs if not check.passed] == ["encoder"]
-
-
-def record_verdicts(store: EngineStore, backend: TensorRTBackend, result: SelfTest) -> None:
-    """A graph that diverges only in the wake of another is neither passed nor failed."""
-    verdicts = {
-        check.graph: Verdict(True, backend.device) for check in result.graphs if check.passed
-    }
-    verdicts |= dict.fromkeys(culprits(backend.manifest, result), Verdict(False, backend.device))
-    for graph, record in backend.records.items():
-        store.save_verdict(graph, record, verdicts.get(graph))
 
 
 def _refuse_all_but_the_encoder(
