@@ -148,6 +148,7 @@ class TensorRTBackend(Backend):
             self._finalizer.detach()
 
     def _release(self) -> None:
+        self._cpu_encoder = None
         self._finalizer()
 
 
