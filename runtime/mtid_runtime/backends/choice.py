@@ -7,9 +7,7 @@ import warnings
 
 from mtid_runtime.backends.base import Backend
 from mtid_runtime.backends.onnx_runtime import OnnxRuntimeBackend, cpu_paths
-from mtid_runtime.backends.tensorrt.backend import why_unavailable
-from mtid_runtime.backends.tensorrt.cuda import has_gpu
-from mtid_runtime.backends.tensorrt.verdicts import open_proven
+from mtid_runtime.backends.tensorrt import has_gpu, open_proven, why_unavailable
 from mtid_runtime.bundle import ENGINES, Bundle
 from mtid_runtime.core.precisions import PRECISIONS
 from mtid_runtime.core.progress import log
@@ -19,7 +17,10 @@ from mtid_runtime.errors import BackendError, InputError, MtidWarning
 def open_backend(
     bundle: Bundle, name: str = "auto", precision: str | None = None, threads: int | None = None
 ) -> Backend:
-    """A back end asked for by name runs or fails. Only `auto` falls back, and it says why."""
+    """A back end asked for by name runs or fails. Only `auto` falls back, and it says why.
+
+    The one exception is a video encoder whose engine has failed: it runs on the CPU.
+    """
     if name == "auto":
         return _open_best(bundle, precision, threads)
     if name not in PRECISIONS:
@@ -30,7 +31,7 @@ def open_backend(
     if name == "onnxruntime":
         return OnnxRuntimeBackend(bundle.manifest, cpu_paths(bundle, chosen), chosen, threads)
     require_tensorrt()
-    return open_proven(bundle, chosen)
+    return open_proven(bundle, chosen, threads)
 
 
 def require_tensorrt() -> None:
