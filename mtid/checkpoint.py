@@ -16,12 +16,13 @@ from mtid.models.registry import read_config
 from mtid.problem import Problem
 from mtid.torch_files import read_torch_file, write_torch_file
 from mtid_runtime.bundle.knowledge import Knowledge
+from mtid_runtime.bundle.migrations import migrate_guide
 from mtid_runtime.core.atomic import check_output, starts_with
 from mtid_runtime.core.records import from_plain
 from mtid_runtime.errors import CheckpointError, InputError, MtidWarning
 
 FORMAT = "mtid-checkpoint"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STORED_QUERIES = 64
 
 
@@ -81,7 +82,8 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         model = model_from_weights(config, problem, content["weights"]).float()
         guide, videos = content.get("guide"), content.get("trained_on")  # neither is in format 1
         if guide is not None:
-            guide = Guide.restore(from_plain(Knowledge, guide["knowledge"]), guide["weights"])
+            knowledge = from_plain(Knowledge, migrate_guide(guide["knowledge"], version))
+            guide = Guide.restore(knowledge, guide["weights"])
         model.attach(guide, videos and tuple(videos))
         queries = content["queries"].float().reshape(-1, 2, problem.observation_dim)
         if (validation := content.get("validation")) is not None:

@@ -14,8 +14,10 @@ from mtid_export.engines.build import build_engines
 from mtid_export.export import export_bundle
 from mtid_runtime import Planner
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.errors import MtidError
+from mtid_runtime.errors import BundleError, MtidError
 from tests.factories import copy_of
+
+FORMAT_2 = Path(__file__).parent / "stored" / "format-2"
 
 
 @pytest.fixture(
@@ -65,3 +67,30 @@ def test_the_bundle_plans_on_both_back_ends(stored, simulate, tmp_path):
     root = copy_of(folder / "model.bundle", tmp_path)
     assert build_engines(Bundle.open(root), "fp32", max_batch=2).selftest.passed
     assert_plans_the_same(root, expected, "tensorrt")
+
+
+def test_a_format_2_guide_answers_every_kind_of_query_as_its_release_did():
+    """Each kind had weights of its own, which the migration names."""
+    recorded = json.loads((FORMAT_2 / "every_mode.json").read_text("utf-8"))
+    guide = load_checkpoint(FORMAT_2 / "model.pt").model.guide
+    with Planner.load(FORMAT_2 / "model.bundle", "onnxruntime") as planner:
+        for route in (guide.route, planner.route):
+            for query, alternatives, next_confidence in recorded:
+                found = route(**query)
+                routes, confidences = zip(*alternatives, strict=True)
+                assert tuple(one.step_ids for one in found.alternatives) == routes, query
+                chances = [*(one.confidence for one in found.alternatives), found.next_confidence]
+                assert chances == pytest.approx([*confidences, next_confidence], abs=1e-4), query
+
+
+@pytest.mark.parametrize(
+    ("arrival", "message"),
+    [([1.0], "too few values for arrival"), ("many", "guide.weights.arrival must be")],
+)
+def test_damaged_weights_of_format_2_are_refused(arrival, message, tmp_path):
+    path = copy_of(FORMAT_2 / "model.bundle", tmp_path) / "manifest.json"
+    manifest = json.loads(path.read_text("utf-8"))
+    manifest["guide"]["weights"]["arrival"] = arrival
+    path.write_text(json.dumps(manifest), "utf-8")
+    with pytest.raises(BundleError, match=message):
+        Bundle.open(path.parent)

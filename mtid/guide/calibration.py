@@ -1,57 +1,68 @@
 """Calibrate confidence in every mode of query, by asking for routes in held-out videos."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from mtid.guide.logistic import fit_binary
-from mtid.guide.weighing import REACHED_SHARE, HeldOut, row, scorings_of
-from mtid_runtime.bundle.knowledge import MODES
-from mtid_runtime.core.arrays import Floats
-from mtid_runtime.routing.confidence import candidates, judged_by_its_first_step
+from mtid.guide.weighing import REACHED_SHARE, HeldOut, scorings_of
+from mtid_runtime.bundle.knowledge import ConfidenceTerm, Weights
+from mtid_runtime.routing.confidence import Candidate, candidates, judged_by_its_first_step
 from mtid_runtime.routing.evidence import Evidence
-from mtid_runtime.routing.scoring import Query
+from mtid_runtime.routing.features import OF_CHANCES, Chances
+from mtid_runtime.routing.linear import Linear
+from mtid_runtime.routing.scoring import MODES, Mode, Query
 from mtid_runtime.routing.search import MAX_LENGTH
 
 _MAX_QUERIES = 3000
 _QUERIES_PER_BOUNDARY = 2
-_SHARED_PULL = 3.0
-# Every mode starts from the calibration of all together, and leaves it as far as its data asks.
-_MODE_PULL = np.array([4.0, 30.0, 30.0, 15.0, 30.0])
+_PULL = 3.0
 
 
 def calibrate(
-    videos: Sequence[HeldOut], weights: dict[str, Floats], stream: np.random.RandomState
-) -> dict[str, Floats]:
+    videos: Sequence[HeldOut], weights: Weights, stream: np.random.RandomState
+) -> Weights:
     """`weights`, with those of the confidences fitted."""
+    firsts, wholes = [], []
+    for mode, best, truth in _answers(videos, weights, stream):
+        firsts.append((mode, best.chances, best.steps[:1] == truth[:1]))
+        if not judged_by_its_first_step(mode, best.steps):
+            wholes.append((mode, best.chances, best.steps == truth))
+    return dataclasses.replace(
+        weights,
+        next_confidence=_fit(weights.next_confidence, firsts),
+        route_confidence=_fit(weights.route_confidence, wholes),
+    )
+
+
+def _fit(
+    terms: tuple[ConfidenceTerm, ...], outcomes: Sequence[tuple[Mode, Chances, bool]]
+) -> tuple[ConfidenceTerm, ...]:
+    features = Linear(OF_CHANCES, terms).features
+    counts = {mode: [mode.has(term) for term in terms] for mode in MODES}
+    examples = [(features(chances) * counts[mode], right) for mode, chances, right in outcomes]
+    return fit_binary(terms, examples, _PULL)
+
+
+def _answers(
+    videos: Sequence[HeldOut], weights: Weights, stream: np.random.RandomState
+) -> Iterator[tuple[Mode, Candidate, tuple[int, ...]]]:
+    """The best route and the true one, for queries of each mode in turn at random boundaries."""
     scorings = scorings_of(videos, weights)
     places = [(video, index) for video in videos for index in range(len(video.steps) + 1)]
-    outcomes: dict[str, list[tuple[str, Floats, bool]]] = {"route": [], "next": []}
     for number in range(min(_MAX_QUERIES, _QUERIES_PER_BOUNDARY * len(places))):
         mode, (video, index) = MODES[number % len(MODES)], places[stream.randint(len(places))]
-        asked = ask(video, index, mode, stream)
+        asked = _ask(video, index, mode, stream)
         if asked and (found := candidates(scorings[video.order], asked[0], top=1)):
-            best, truth = found[0][0], asked[1]
-            outcomes["next"].append((mode, best.next_features, best.steps[:1] == truth[:1]))
-            if not judged_by_its_first_step(mode, best.steps):
-                outcomes["route"].append((mode, best.route_features, best.steps == truth))
-
-    fitted = dict(weights)
-    for what, examples in outcomes.items():
-        if examples:
-            modes, features, right = map(np.array, zip(*examples, strict=True))
-            shared = fit_binary(features, right, weights[f"{what}/{MODES[0]}"], _SHARED_PULL)
-            for mode in MODES:
-                own = modes == mode
-                fitted[f"{what}/{mode}"] = fit_binary(features[own], right[own], shared, _MODE_PULL)
-    return fitted
+            yield mode, found[0][0], asked[1]
 
 
-def ask(
-    video: HeldOut, index: int, mode: str, stream: np.random.RandomState
+def _ask(
+    video: HeldOut, index: int, mode: Mode, stream: np.random.RandomState
 ) -> tuple[Query, tuple[int, ...]] | None:
     """A query of this mode at a boundary, and its true route; None if there is no such query."""
-    history, kind, length = mode.split("/")
+    history, kind, length = mode
     steps = video.steps
     if (kind, length) == ("none", "open"):
         end = len(steps)
@@ -65,9 +76,9 @@ def ask(
         end = steps.index(steps[end - 1], index) + 1  # such a route stops at its first arrival
     if end - index > MAX_LENGTH:
         return None
-    goals: dict[str, Evidence | int] = {"named": steps[end - 1], "seen": row(video.goals, end - 1)}
+    goals: dict[str, Evidence | int] = {"named": steps[end - 1], "seen": video.goals[end - 1]}
     query = Query(
-        row(video.starts, index),
+        video.starts[index],
         goals.get(kind),
         end - index if length == "fixed" else None,
         steps[:index] if history == "known" else None,

@@ -18,7 +18,7 @@ from mtid.guide.model import Guide, Heads
 from mtid.guide.prototypes import fit_prototypes, name_likeness
 from mtid.guide.regression import Regression
 from mtid.guide.settings import GuideConfig
-from mtid.guide.weighing import HeldOut, fit_weights, row
+from mtid.guide.weighing import HeldOut, fit_weights
 from mtid_runtime.bundle.knowledge import Knowledge
 from mtid_runtime.core.arrays import Ints
 from mtid_runtime.routing.evidence import FAMILIARITY_WIDTH, Evidence
@@ -83,7 +83,7 @@ def fit_guide(
         tasks,
         steps,
         _sequences(videos, len(tasks)),
-        {name: tuple(np.round(values, 5).tolist()) for name, values in weights.items()},
+        weights,
         _min_likeness(videos, directions, owners[picked], embedding(noise)[1], stream),
         _log_sizes(videos),
     )
@@ -113,9 +113,8 @@ def _sequences(videos: Sequence[Examples], tasks: int) -> tuple[tuple[tuple[int,
 def _hold_out(video: Examples, order: Order, heads: Heads) -> HeldOut:
     count = len(video.steps) + 1
     values = np.pad(heads(video.unshifted).numpy(), ((0, 0), (0, FAMILIARITY_WIDTH)))
-    evidence, rows = Evidence.split(values, order.slots.shape[1] - 1), np.arange(len(values))
-    ends = row(evidence, rows[:count]), row(evidence, rows[count:])
-    return HeldOut(video.task, video.steps, order, *ends)
+    seen = [Evidence.split(one, order.slots.shape[1] - 1) for one in values]
+    return HeldOut(video.task, video.steps, order, seen[:count], seen[count:])
 
 
 def _min_likeness(

@@ -1,20 +1,32 @@
 """Logistic regression that starts from prior weights, and stays near them where data is scarce."""
 
+import dataclasses
+from collections.abc import Sequence
+from typing import TypeVar
+
 import numpy as np
 
-from mtid_runtime.core.arrays import Array, Floats, Ints
+from mtid_runtime.bundle.knowledge import Term
+from mtid_runtime.core.arrays import Floats, Ints
+
+AnyTerm = TypeVar("AnyTerm", bound=Term)
 
 
 def fit_choice(
-    features: Floats, chosen: Ints, prior: Floats, pull: float | Floats, offsets: Floats
-) -> Floats:
-    """Weights for softmax(weights @ features + offsets), by Newton's method.
+    terms: tuple[AnyTerm, ...],
+    features: Floats,
+    chosen: Ints,
+    offsets: Floats,
+    pull: float | Floats,
+) -> tuple[AnyTerm, ...]:
+    """The terms, with their weights fitted for softmax(weights @ features + offsets).
 
-    `features` is (examples, F, options) and `offsets` (examples, options). The penalty is half of
-    `pull` times the squared distance from `prior`.
+    `features` is (examples, terms, options) and `offsets` (examples, options). The penalty is half
+    of `pull` times the squared distance from the weights that the terms came with.
     """
     if not len(chosen):
-        return prior
+        return terms
+    prior = np.array([term.weight for term in terms])
     rows, pulls = np.arange(len(chosen)), np.broadcast_to(pull, prior.shape)
     flat = np.ascontiguousarray(features.transpose(0, 2, 1), np.float32)
 
@@ -27,7 +39,7 @@ def fit_choice(
         return loss + pulls @ (weights - prior) ** 2 / 2, odds / odds.sum(axis=1, keepdims=True)
 
     weights, (loss, chances) = prior, judge(prior)
-    for _ in range(30):
+    for _ in range(30):  # Newton's method
         centred = flat - chances[:, None].astype(np.float32) @ flat
         gradient = pulls * (weights - prior) - centred[rows, chosen].sum(axis=0)
         spread = (centred * np.sqrt(chances, dtype=np.float32)[..., None]).reshape(-1, len(prior))
@@ -38,11 +50,15 @@ def fit_choice(
             if (trial := judge(weights - size * step))[0] < loss:
                 weights, (loss, chances) = weights - size * step, trial
                 break
-    return weights
+    pairs = zip(terms, weights.tolist(), strict=True)
+    return tuple(dataclasses.replace(term, weight=round(weight, 5)) for term, weight in pairs)
 
 
-def fit_binary(features: Floats, outcomes: Array, prior: Floats, pull: float | Floats) -> Floats:
-    """Weights for sigmoid(features @ weights), from features (examples, F)."""
-    features = np.reshape(features, (-1, len(prior)))
+def fit_binary(
+    terms: tuple[AnyTerm, ...], examples: Sequence[tuple[Floats, bool]], pull: float | Floats
+) -> tuple[AnyTerm, ...]:
+    """The same for sigmoid(weights @ features), from pairs of features and an outcome."""
+    features = np.reshape([features for features, _ in examples], (-1, len(terms)))
+    outcomes = np.array([outcome for _, outcome in examples], int)
     options = np.stack([np.zeros_like(features), features], axis=2)
-    return fit_choice(options, np.asarray(outcomes, int), prior, pull, np.zeros((len(options), 2)))
+    return fit_choice(terms, options, outcomes, np.zeros((len(options), 2)), pull)

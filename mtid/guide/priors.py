@@ -1,51 +1,64 @@
-"""The weights that a fit starts from. With one video a task, they are all that a guide has."""
+"""The terms of a new guide, with the weights that its fit starts from.
 
-import numpy as np
+With one video a task, these weights are all that a guide has. docs/guide.md says what each term is
+worth.
+"""
 
-from mtid_runtime.bundle.knowledge import APPROACH, DEPTHS, HISTORIES, MODES, NEXT_STEP_FEATURES
-from mtid_runtime.core.arrays import Floats
-from mtid_runtime.routing.evidence import HEADS, STEP_FEATURES
-
-_ORDER = {
-    "longest context": 0.3,
-    "last": 0.2,
-    "ahead": 0.3,
-    "log missing": -0.6,
-    "missing": -0.5,
-    "log passed": -0.4,
-    "again": 0.8,
-    "done": -0.5,
-}
-_EVIDENCE_BY_DEPTH: tuple[dict[str, float], ...] = (
-    {"next": 1.0, "log next": 0.4, "soon": 1.0, "like next": 1.5},
-    {"second": 0.4, "soon": 1.0},
-    {"soon": 0.5},
-    {},
-)
-_ARRIVAL = {"just done": 1.0, "log just done": 0.4, "like just done": 1.5}
-_TASK = (0.3, 0.5, 0.0, 0.0, 1.0, 1.0)
+from mtid_runtime.bundle.knowledge import ApproachTerm, ConfidenceTerm, StepTerm, Term, Weights
+from mtid_runtime.routing.features import OF_CONTEXT, OF_PROGRESS
 
 
-def prior_weights() -> dict[str, Floats]:
-    weights = {
-        "step/blind": _step_weights(_ORDER),
-        "task/start": (1.0, 0.7, *_TASK),
-        "task/both": (1.0, 0.7, *_TASK, *_TASK),
-        "arrival": [_ARRIVAL.get(name, 0.0) for name in STEP_FEATURES],
-        "approach": [0.0] * APPROACH * len(HEADS),
-        "closing": (-1.0, 1.0, 0.4, 1.0),
-        "reached/named": (-1.0, 0.6, 0.5, 0.2, 0.5),
-        "reached/seen": (-3.0, 0.6, -1.0, 0.5, 0.0, 0.5, 0.3, 1.0),
-    }
-    for history in HISTORIES:
-        for depth in range(DEPTHS):
-            weights[f"step/{history}/{depth}"] = _step_weights(_ORDER | _EVIDENCE_BY_DEPTH[depth])
-    for mode in MODES:
-        weights[f"route/{mode}"] = (0.0, 0.9, 0.0, 0.0, -0.5)
-        weights[f"next/{mode}"] = (0.0, 0.6, 0.3, 0.0, -0.5)
-    return {name: np.array(values, float) for name, values in weights.items()}
-
-
-def _step_weights(named: dict[str, float]) -> list[float]:
-    shared = [named.get(name, 0.0) for name in NEXT_STEP_FEATURES]
-    return [*shared, *[0.0] * (len(shared) + 1)]
+def prior_weights() -> Weights:
+    order = tuple(
+        StepTerm(name, feature.prior)
+        for name, feature in (*OF_CONTEXT.items(), *OF_PROGRESS.items())
+        if feature.prior is not None
+    )
+    # The camera tells most about the first step, so order has another weight there.
+    first = tuple(StepTerm(term.feature, 0.0, depth=0) for term in order)
+    start = (
+        StepTerm("like next", 1.5, depth=0),
+        StepTerm("soon", 1.0, depth=0),
+        StepTerm("log soon", 0.3, depth=0),
+        StepTerm("second", 0.4, depth=1),
+        StepTerm("like just done", 0.0, depth=1),
+        StepTerm("log soon", 0.3, depth=1),
+        StepTerm("log soon", 0.3, depth=2),
+        StepTerm("log soon", 0.0, end_only=True),
+    )
+    task = (
+        Term("videos", 1.0),
+        Term("history", 0.7),
+        Term("start task", 0.3),
+        Term("start like task", 0.5),
+        Term("start like next", 1.0),
+    )
+    goal = Term("goal task", 0.3), Term("goal like task", 0.5), Term("goal like just done", 1.0)
+    return Weights(
+        step_with_history=(*order, *first, *start),
+        step_without_history=(*order, *start),
+        step_blind=order,
+        task_from_start=task,
+        task_from_both=(*task, *goal),
+        arrival=(Term("like just done", 2.0), Term("lately", 0.5)),
+        approach=(ApproachTerm("lately", 0.0, before_last=1),),
+        closing=(Term("bias", -1.0), Term("just done", 1.0), Term("log just done", 0.4)),
+        reached_named=(Term("bias", -1.0), Term("usually over", 0.6), Term("just done", 0.5)),
+        reached_seen=(
+            Term("bias", -2.0),
+            Term("usually over", 0.6),
+            Term("apart", -1.0),
+            Term("just done", 0.5),
+            Term("like just done", 1.0),
+        ),
+        route_confidence=(
+            ConfidenceTerm("bias", 0.0),
+            ConfidenceTerm("whole", 0.9),
+            ConfidenceTerm("few videos", -0.5),
+        ),
+        next_confidence=(
+            ConfidenceTerm("first", 0.6),
+            ConfidenceTerm("first alone", 0.3),
+            ConfidenceTerm("few videos", -0.5),
+        ),
+    )

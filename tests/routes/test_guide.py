@@ -17,6 +17,10 @@ from mtid.guide.settings import GuideConfig
 from mtid.training.trainer import train
 from mtid_export.export import export_bundle
 from mtid_runtime import Planner
+from mtid_runtime.bundle.knowledge import Term
+from mtid_runtime.errors import MtidError
+from mtid_runtime.routing.features import OF_CONTEXT, OF_PROGRESS, OrderFeature
+from mtid_runtime.routing.scoring import Query, Scoring
 from tests.factories import QUICK_TRAINING, copy_of, write_dataset
 
 SMALL = GuideConfig(landmarks=64, folds=2)
@@ -79,16 +83,35 @@ def test_weights_that_do_not_fit_are_refused(guide):
             Guide.restore(guide.knowledge, damaged)
     with pytest.raises(ValueError, match="known step ids"):
         dataclasses.replace(guide.knowledge, steps=guide.knowledge.steps[:-1])
-    with pytest.raises(ValueError, match="too few values for arrival"):
-        dataclasses.replace(guide.knowledge, weights=guide.knowledge.weights | {"arrival": (1.0,)})
+    weights = dataclasses.replace(guide.knowledge.weights, arrival=(Term("smell", 1.0),))
+    with pytest.raises(MtidError, match="weighs 'smell', which this release does not know"):
+        Scoring(guide.router.scoring.order, weights)
 
 
 def test_logistic_regression_finds_the_true_weights_or_keeps_its_prior():
+    def fit(prior, examples, pull):
+        terms = fit_binary(tuple(map(Term, "ab", prior)), examples, pull)
+        return [term.weight for term in terms]
+
     stream, true = np.random.default_rng(0), np.array([1.5, -0.7])
     features = stream.normal(size=(4000, 2))
     outcomes = stream.random(4000) < 1 / (1 + np.exp(-features @ true))
-    np.testing.assert_allclose(fit_binary(features, outcomes, np.zeros(2), 1), true, atol=0.12)
-    np.testing.assert_allclose(fit_binary(features[:3], outcomes[:3], -true, 1e3), -true, atol=0.01)
+    examples = list(zip(features, outcomes, strict=True))
+    np.testing.assert_allclose(fit(np.zeros(2), examples, 1), true, atol=0.12)
+    np.testing.assert_allclose(fit(-true, examples[:3], 1e3), -true, atol=0.01)
+
+
+def test_one_declaration_adds_a_feature_to_the_fit_and_the_routes(kitchen, tea, monkeypatch):
+    for table in (OF_CONTEXT, OF_PROGRESS):
+        for name, feature in table.items():
+            monkeypatch.setitem(table, name, dataclasses.replace(feature, prior=None))
+    monkeypatch.setitem(OF_PROGRESS, "times", OrderFeature(0.0, lambda _, now: now.counts * 1.0))
+    guide = fit_guide(kitchen, SMALL)
+    (term,) = guide.knowledge.weights.step_blind
+    assert term.feature == "times" and term.weight < -1  # no step of these videos comes twice
+    done = [guide.knowledge.steps.index(step) for step in tea.steps[:-1]]
+    route = guide.router.answer(Query(None, length=1, done=done))
+    assert route.steps == tea.steps[-1:]
 
 
 def test_skip_plan_gets_a_guide_with_tasks(kitchen, tea, tmp_path):

@@ -10,8 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtid.guide.priors import prior_weights
-from mtid_runtime.routing.evidence import Evidence, evidence_width
-from mtid_runtime.routing.order import DISCOUNT, END, FEATURES, Order, Progress
+from mtid_runtime.bundle.knowledge import DEPTHS, ApproachTerm, StepTerm
+from mtid_runtime.routing.evidence import FAMILIARITY_WIDTH, HEADS, SKETCH_WIDTH, Evidence
+from mtid_runtime.routing.features import OF_CONTEXT, OF_OBSERVATION, OF_PROGRESS
+from mtid_runtime.routing.linear import NextStep
+from mtid_runtime.routing.order import DISCOUNT, END, Order, Progress
 from mtid_runtime.routing.scoring import Query, Scoring
 from mtid_runtime.routing.search import SHARPNESS, search
 
@@ -22,11 +25,30 @@ tasks = st.lists(videos, min_size=1, max_size=3)
 ONLY = np.zeros(1, int)
 
 
+def random_evidence(stream, tasks):
+    width = len(HEADS) * (STEPS + 1) + 2 * tasks + SKETCH_WIDTH + FAMILIARITY_WIDTH
+    return Evidence.split(stream.uniform(-0.1, 0.5, width).astype(np.float32), STEPS)
+
+
+def random_step_terms(stream):
+    """Of every feature, for some depths, and some for the end alone."""
+    depths = [None, *range(DEPTHS)]
+    return tuple(
+        StepTerm(name, stream.normal(0, 0.2), stream.choice(depths), end_only)
+        for name in (*OF_CONTEXT, *OF_PROGRESS, *OF_OBSERVATION)
+        for end_only in (False, True)
+    )
+
+
 def random_question(sequences, seed, goal, **arguments):
-    stream = np.random.default_rng(seed)
-    weights = {name: w + stream.normal(0, 0.2, len(w)) for name, w in prior_weights().items()}
-    values = stream.uniform(-0.1, 0.5, (2, evidence_width(len(sequences), STEPS)))
-    start, seen = (Evidence.split(row.astype(np.float32), STEPS) for row in values)
+    stream, prior = np.random.default_rng(seed), prior_weights()
+    weights = dataclasses.replace(
+        prior,
+        step_with_history=prior.step_with_history + random_step_terms(stream),
+        step_without_history=prior.step_without_history + random_step_terms(stream),
+        approach=tuple(ApproachTerm("lately", stream.normal(), back) for back in range(LONGEST)),
+    )
+    start, seen = (random_evidence(stream, len(sequences)) for _ in range(2))
     goals = {"none": None, "named": int(stream.integers(STEPS)), "seen": seen}
     query = Query(start, goals[goal], **arguments)
     question = Scoring(Order(sequences, STEPS), weights).question(query)
@@ -151,13 +173,30 @@ def test_a_step_in_a_route_counts_as_a_step_that_is_done(sequences, data):
     progress = Progress(*(part[:1] for part in order.begin([])[0]))
     for step in done:
         progress = order.advance(progress, ONLY, order.slots[0, [step]])
-    expected = order.features(order.begin(done)[0])[:1]
-    np.testing.assert_allclose(order.features(progress), expected, atol=1e-4)
+    expected = order_features(order, order.begin(done)[0])[:1]
+    np.testing.assert_allclose(order_features(order, progress), expected, atol=1e-4)
+
+
+def order_features(order, progress):
+    terms = [StepTerm(name, 1.0) for name in (*OF_CONTEXT, *OF_PROGRESS)]
+    return NextStep(order, terms).features(progress, [], 0)
+
+
+@settings(max_examples=settings().max_examples // 4)
+@given(sequences=tasks, done=st.lists(step_ids), depth=st.integers(0, 5), seed=st.integers(0, 999))
+def test_scoring_weighs_the_features_that_a_fit_is_given(sequences, done, depth, seed):
+    stream, order = np.random.default_rng(seed), Order(sequences, STEPS)
+    terms, start = random_step_terms(stream), random_evidence(stream, len(sequences))
+    model, progress = NextStep(order, terms), order.begin(done)[0]
+    features = model.features(progress, [start] * len(sequences), depth)
+    expected = np.where(order.possible, [term.weight for term in terms] @ features, -np.inf)
+    logits = model.logits(start, order.possible)(progress, depth)
+    np.testing.assert_allclose(logits, expected, atol=1e-4)
 
 
 def next_step_chances(order, done):
     """Of the steps by id and then the end, in an order of one task that has every step."""
-    logs = order.features(order.begin(done)[0])[0, FEATURES.index("longest context")]
+    logs = OF_CONTEXT["longest context"].value(order, order.begin(done)[0].context)[0]
     return np.roll(np.exp(logs), -1)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mtid_runtime.bundle.manifest import FORMAT, FORMAT_VERSION, GraphName, Manifest
+from mtid_runtime.bundle.migrations import migrate_manifest
 from mtid_runtime.core.checksums import sha256_of
 from mtid_runtime.core.limits import MAX_MANIFEST_BYTES
 from mtid_runtime.core.precisions import Precision
@@ -85,7 +86,7 @@ def read_manifest(root: Path) -> Manifest:
     stored_checksum = plain.pop("checksum", None)
     fields = {key: value for key, value in plain.items() if not key.startswith("format")}
     try:
-        manifest = from_plain(Manifest, fields)
+        manifest = from_plain(Manifest, migrate_manifest(fields, version))
         _check_complete(manifest)
     except ValueError as error:
         raise BundleError(f"{path}: {str(error).rstrip('.')}. {_FIX}") from None

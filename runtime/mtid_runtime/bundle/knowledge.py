@@ -1,35 +1,80 @@
-"""All that a guide knows besides its network, as the checkpoint and the manifest store it."""
+"""All that a guide knows besides its network, as the checkpoint and the manifest store it.
 
-import itertools
+Each of its scores is a sum of terms, and a term names its feature: `routing/features.py` declares
+them. A feature that no term names is not computed.
+"""
+
 from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from mtid_runtime.core.records import Record
-from mtid_runtime.routing import order
-from mtid_runtime.routing.evidence import HEADS, STEP_FEATURES, TASK_FEATURES, evidence_width
 
-HISTORIES = ("known", "unknown")
-GOALS = ("none", "named", "seen")
-LENGTHS = ("open", "fixed")
-MODES = tuple("/".join(mode) for mode in itertools.product(HISTORIES, GOALS, LENGTHS))
-DEPTHS = 4  # a route's first steps have weights of their own; all later ones share the last
-APPROACH = 3  # the last steps of a route of fixed length, of which a goal tells something
-# The end of the task has a bias and an extra weight for each feature, after those of all slots.
-NEXT_STEP_FEATURES = (*order.FEATURES, *STEP_FEATURES)
-STEP_WEIGHTS = 2 * len(NEXT_STEP_FEATURES) + 1
+DEPTHS = 4  # a term can tell a route's first three steps from each other, and from all later ones
 
-# The linear models of `scoring` and `confidence`, and how many weights each has.
-WEIGHT_COUNTS = {
-    **{f"step/{history}/{depth}": STEP_WEIGHTS for history in HISTORIES for depth in range(DEPTHS)},
-    "step/blind": STEP_WEIGHTS,
-    "task/start": 2 + len(TASK_FEATURES),
-    "task/both": 2 + 2 * len(TASK_FEATURES),
-    "arrival": len(STEP_FEATURES),
-    "approach": APPROACH * len(HEADS),
-    "closing": 4,
-    "reached/named": 5,
-    "reached/seen": 8,
-    **{f"{what}/{mode}": 5 for what in ("route", "next") for mode in MODES},
-}
+History = Literal["known", "unknown"]
+Goal = Literal["none", "named", "seen"]
+Length = Literal["open", "fixed"]
+
+
+@dataclass(frozen=True)
+class Term(Record):
+    feature: str
+    weight: float
+
+
+@dataclass(frozen=True)
+class StepTerm(Term):
+    depth: Annotated[int, Field(ge=0, lt=DEPTHS)] | None = None
+    """It counts only for this step of a route, from 0. The last depth covers all later steps."""
+    end_only: bool = False
+    """It counts only for the end of the task."""
+
+
+@dataclass(frozen=True)
+class ApproachTerm(Term):
+    before_last: Annotated[int, Field(ge=0)]
+    """It counts for the step that comes this many before a route's last."""
+
+
+@dataclass(frozen=True)
+class ConfidenceTerm(Term):
+    """It counts only for queries with this history, goal and length. None stands for any."""
+
+    history: History | None = None
+    goal: Goal | None = None
+    length: Length | None = None
+
+
+@dataclass(frozen=True)
+class Weights(Record):
+    """The terms of each score, with its shape for H histories, C tasks, S slots and A steps."""
+
+    step_with_history: tuple[StepTerm, ...]
+    """(H, S): the logit of each step as the next, when `done` is given."""
+    step_without_history: tuple[StepTerm, ...]
+    """(H, S): the same when it is not."""
+    step_blind: tuple[StepTerm, ...]
+    """(H, S): the same from `done` alone, for the closed loop's baseline."""
+    task_from_start: Annotated[tuple[Term, ...], Field(min_length=1)]
+    """(C,): the logit of each task."""
+    task_from_both: Annotated[tuple[Term, ...], Field(min_length=1)]
+    """(C,): the same with a seen goal."""
+    arrival: Annotated[tuple[Term, ...], Field(min_length=1)]
+    """(A + 1,): how well each step fits a seen goal, as the last of a route."""
+    approach: tuple[ApproachTerm, ...]
+    """(A + 1,): how well it fits a seen goal, near the end of a route of fixed length."""
+    closing: tuple[Term, ...]
+    """The logit that a seen goal shows the end of the task."""
+    reached_named: tuple[Term, ...]
+    """The logit that a named goal needs no more steps, when `done` is not given."""
+    reached_seen: tuple[Term, ...]
+    """The logit that a seen goal needs no more steps."""
+    route_confidence: tuple[ConfidenceTerm, ...]
+    """The logit that a whole route is right."""
+    next_confidence: tuple[ConfidenceTerm, ...]
+    """The logit that its first step is right."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +83,7 @@ class Knowledge(Record):
     steps: tuple[str, ...]
     sequences: tuple[tuple[tuple[int, ...], ...], ...]
     """For each task, the step ids of each of its training videos."""
-    weights: dict[str, tuple[float, ...]]
-    """Of the linear models that weigh order against evidence, and calibrate confidence."""
+    weights: Weights
     min_likeness: tuple[float, float]
     """The least cosines to a training observation, centred and not, that are familiar."""
     log_sizes: tuple[float, float]
@@ -50,10 +94,3 @@ class Knowledge(Record):
         known = all(video and 0 <= min(video) <= max(video) < len(self.steps) for video in videos)
         if len(self.sequences) != len(self.tasks) or not videos or not known:
             raise ValueError("sequences must list videos of known step ids for each task")
-        counts = {name: len(weights) for name, weights in self.weights.items()}
-        if wrong := counts.items() ^ WEIGHT_COUNTS.items():
-            raise ValueError(f"weights has too many or too few values for {min(wrong)[0]}")
-
-    @property
-    def evidence_width(self) -> int:
-        return evidence_width(len(self.tasks), len(self.steps))

@@ -13,7 +13,7 @@ from mtid_runtime.core.records import Record
 from mtid_runtime.core.vocabulary import check_sizes
 
 FORMAT = "mtid-bundle"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 GraphName = Literal[
     "classifier", "interpolation", "conditioning", "denoise", "planner", "encoder", "guide"

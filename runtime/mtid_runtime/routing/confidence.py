@@ -1,21 +1,19 @@
 """Rank what the search found, and calibrate the probabilities that it is right."""
 
 import dataclasses
-import math
 from typing import NamedTuple
 
 import numpy as np
 
-from mtid_runtime.core.arrays import Floats
-from mtid_runtime.routing.scoring import Query, Scoring, sigmoid
+from mtid_runtime.routing.features import Chances
+from mtid_runtime.routing.scoring import Mode, Query, Scoring, sigmoid
 from mtid_runtime.routing.search import Result, search
 
 
 class Candidate(NamedTuple):
     steps: tuple[int, ...]
     task: int
-    route_features: Floats  # for the confidence in all of it
-    next_features: Floats  # for the confidence in its first step
+    chances: Chances
     possible: float  # the probability that `avoid` has not ruled out the true task
 
 
@@ -32,11 +30,9 @@ def candidates(scoring: Scoring, query: Query, top: int) -> tuple[list[Candidate
     total = 1.0 if query.goal is None else max(result.total, 1e-300)
 
     def candidate(steps: tuple[int, ...], task: int, *chances: float) -> Candidate:
-        whole, first, first_alone = map(_logit, chances)
-        few_videos, length = 1 / scoring.order.videos[task], math.log(max(1, len(steps)))
-        route = np.array([1, whole, first, length, few_videos])
-        next_step = np.array([1, first, first_alone, length, few_videos])
-        return Candidate(steps, task, route, next_step, question.tasks_left)
+        whole, first, first_alone = chances
+        found = Chances(whole, first, first_alone, len(steps), scoring.order.videos[task])
+        return Candidate(steps, task, found, question.tasks_left)
 
     ranked = []
     for route in result.routes:
@@ -52,28 +48,23 @@ def candidates(scoring: Scoring, query: Query, top: int) -> tuple[list[Candidate
     return ranked[:top], result
 
 
-def confidences(scoring: Scoring, mode: str, ranked: list[Candidate]) -> tuple[list[float], float]:
+def confidences(scoring: Scoring, mode: Mode, ranked: list[Candidate]) -> tuple[list[float], float]:
     """The confidence in each route, and in the winner's first step.
 
     They are made to agree: no route is surer than its first step or than a better route, and
     together they never pass 1.
     """
     routes: list[float] = []
-    of_first, of_whole = scoring.weights[f"next/{mode}"], scoring.weights[f"route/{mode}"]
-    firsts = [one.possible * sigmoid(of_first @ one.next_features) for one in ranked]
+    of_first, of_whole = scoring.next_confidence[mode], scoring.route_confidence[mode]
+    firsts = [one.possible * sigmoid(of_first(one.chances)) for one in ranked]
     for one, first in zip(ranked, firsts, strict=True):
-        whole = one.possible * sigmoid(of_whole @ one.route_features)
+        whole = one.possible * sigmoid(of_whole(one.chances))
         if judged_by_its_first_step(mode, one.steps):
             whole = first
         routes.append(max(0.0, min(whole, first, 1 - sum(routes), *routes[-1:])))
     return routes, firsts[0]
 
 
-def judged_by_its_first_step(mode: str, steps: tuple[int, ...]) -> bool:
+def judged_by_its_first_step(mode: Mode, steps: tuple[int, ...]) -> bool:
     """Whether a route is right exactly if its first step, or "finished", is."""
-    return len(steps) == (0 if mode.endswith("open") else 1)
-
-
-def _logit(chance: float) -> float:
-    chance = min(max(chance, 1e-12), 0.999)
-    return math.log(chance / (1 - chance))
+    return len(steps) == (0 if mode.length == "open" else 1)

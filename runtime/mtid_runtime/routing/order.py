@@ -15,10 +15,6 @@ from mtid_runtime.core.arrays import Array, Floats, Ints
 END = 0
 MEMORY = 8  # the most steps in a context
 DISCOUNT = 0.75
-FEATURES = (
-    *("longest context", "last two", "last", "last in any task", "ahead", "behind", "frequency"),
-    *("missing", "passed", "log missing", "log passed", "again", "done"),
-)
 _MAX_COUNT = 8  # repeats past this many count as this many
 _MAX_CELLS = 2**21  # contexts × S, past which no longer contexts are added
 _FOREIGN = -7.0  # log probability of a done step that the task has never had
@@ -31,7 +27,17 @@ class Progress(NamedTuple):
     context: Ints  # (H,), the longest run of latest steps that training saw
     counts: Ints  # (H, S), how often each step was done
     undone: Floats  # (H, S), the probability that it never was
-    conflicts: Floats  # (H, 2, S), its missing prerequisites, and done steps that it precedes
+    conflicts: Floats  # (H, 2, S), `missing` and `passed`, which change together
+
+    @property
+    def missing(self) -> Floats:
+        """(H, S), how many of the steps that usually precede each one are not done."""
+        return self.conflicts[:, 0]
+
+    @property
+    def passed(self) -> Floats:
+        """(H, S), how many of the steps that it usually precedes are done."""
+        return self.conflicts[:, 1]
 
     def take(self, rows: Ints) -> "Progress":
         parts: list[Array] = [part[rows] for part in self]
@@ -39,7 +45,21 @@ class Progress(NamedTuple):
 
 
 class Order:
-    """`sequences` has, for each task, the step ids of each video."""
+    """`sequences` has, for each task, the step ids of each video.
+
+    A context is a run of latest steps that training saw. Of the N contexts, the first C are the
+    empty ones, one a task, and those of one length follow all shorter ones.
+    """
+
+    followed: Floats  # (N, S), the log probability of each slot after a context
+    task_of: Ints  # (N,), a context's task, which is also the empty context
+    last: Ints  # (N,), the context of its last step alone
+    last_two: Ints  # (N,), and of its last two
+    # Log shares (contexts of at most one step, S) of what came soon after that step, of what came
+    # soon before it, and of what followed it in any task.
+    ahead: Floats
+    behind: Floats
+    anywhere: Floats
 
     def __init__(self, sequences: Sequence[Sequence[Sequence[int]]], vocabulary: int) -> None:
         own = [sorted({step for video in videos for step in video}) for videos in sequences]
@@ -72,7 +92,7 @@ class Order:
             for slot in slots:
                 contexts.append(np.where(slot, self._following[contexts[-1], slot], contexts[-1]))
             context, earlier = contexts[-1], np.array(contexts)[:-1]
-            likelihood += np.where(slots, self._contexts[earlier, 0, slots], _FOREIGN).sum(axis=0)
+            likelihood += np.where(slots, self.followed[earlier, slots], _FOREIGN).sum(axis=0)
             np.add.at(counts, (tasks, slots), 1)
             counts[:, END] = 0
         undone = (counts == 0).astype(np.float32)
@@ -104,17 +124,6 @@ class Order:
         context = self._following.take(context * self.size + slots)
         return Progress(task, context, counts, undone, conflicts)
 
-    def features(self, progress: Progress) -> Floats:
-        """What speaks for each slot as the next, (H, FEATURES, S)."""
-        parts = (
-            self._contexts.take(progress.context, axis=0),
-            progress.conflicts * 0.25,
-            np.log(progress.conflicts + 0.25),
-            self._log_repeats(progress)[:, None],
-            1 - progress.undone[:, None],
-        )
-        return np.concatenate(parts, axis=1)
-
     def excuse(self, progress: Progress, excused: Array) -> Progress:
         """No longer count the steps `excused`, (C, S), as missing. They must not be done later."""
         waived = excused[progress.task] * progress.undone
@@ -123,11 +132,8 @@ class Order:
             conflicts[:, 0] += waived[:, slot, None] * self._effects[progress.task, slot, 0]
         return progress._replace(conflicts=conflicts)
 
-    def repeats(self, progress: Progress) -> Floats:
-        """The probability that each step is done once more, (H, S)."""
-        return np.exp(self._log_repeats(progress))
-
-    def _log_repeats(self, progress: Progress) -> Floats:
+    def log_repeats(self, progress: Progress) -> Floats:
+        """The log probability that each step is done once more, (H, S)."""
         cells = self._again_rows.take(progress.task, axis=0) + progress.counts
         return np.asarray(self._again.take(cells))
 
@@ -169,10 +175,7 @@ class Order:
         self._again_rows = np.arange(tasks * size).reshape(tasks, size) * (_MAX_COUNT + 1)
 
     def _count_contexts(self, videos: Sequence[tuple[int, Ints]]) -> None:
-        """An n-gram model with absolute discounting, as a table of contexts and their successors.
-
-        Contexts of one length follow all shorter ones. The first are the empty ones, one a task.
-        """
+        """An n-gram model with absolute discounting, as tables of contexts and successors."""
         tasks, size = self.step_ids.shape
         slot = np.concatenate([slots for _, slots in videos])
         task = np.concatenate([np.full(len(slots), task) for task, slots in videos])
@@ -192,8 +195,9 @@ class Order:
             self._pairs_in_any_task(task, earlier(1), slot) + self.frequency[:, None]
         )
 
-        table = np.repeat(self.frequency[:, None], 7, axis=1)
-        tables, successors = [table], [np.repeat(np.arange(tasks)[:, None], size, axis=1)]
+        table, suffixes = self.frequency, np.tile(np.arange(tasks), (3, 1))  # of 0, 1 and 2 steps
+        tables, all_suffixes = [table], [suffixes]
+        successors = [np.repeat(np.arange(tasks)[:, None], size, axis=1)]
         places, context, total = np.arange(len(slot)), task, tasks
         for length in range(1, MEMORY + 1):
             kept = position[places] >= length - 1
@@ -210,17 +214,19 @@ class Order:
             counts = np.zeros((len(keys), size), np.float32)
             np.add.at(counts, (context, slot[places]), 1)
 
-            table = table[shorter]
+            table, suffixes = table[shorter], suffixes[:, shorter]
+            suffixes[length:] = total + np.arange(len(keys))
             if length == 1:
-                for row, source in enumerate((anywhere, ahead, behind), 3):
-                    table[:, row] = source[shorter, oldest]
-                table[:, 0] = table[:, 3:].mean(axis=1)
+                rows = [source[shorter, oldest] for source in (anywhere, ahead, behind)]
+                self.anywhere, self.ahead, self.behind = (_log(self.frequency, r) for r in rows)
+                table = np.mean([*rows, table], axis=0)
             freed = DISCOUNT * np.count_nonzero(counts, axis=1, keepdims=True)
-            smoothed = _shares(np.maximum(counts - DISCOUNT, 0) + freed * table[:, 0])
-            table[:, : max(1, 4 - length)] = smoothed[:, None]
+            table = _shares(np.maximum(counts - DISCOUNT, 0) + freed * table)
             tables.append(table)
+            all_suffixes.append(suffixes)
             total += len(keys)
-        self._contexts = np.log(np.concatenate(tables) + np.float32(1e-4))
+        self.followed = _log(*tables)
+        self.task_of, self.last, self.last_two = np.concatenate(all_suffixes, axis=1)
         self._following = np.concatenate(successors)
 
     def _pairs_in_any_task(self, task: Ints, first: Ints, second: Ints) -> Floats:
@@ -230,6 +236,10 @@ class Order:
         wanted = ids[:, :, None] * base + ids[:, None]
         found = np.minimum(np.searchsorted(pairs, wanted), len(pairs) - 1)
         return np.asarray(counts[found] * (pairs[found] == wanted) * self.possible[:, None], float)
+
+
+def _log(*shares: Floats) -> Floats:
+    return np.asarray(np.log(np.concatenate(shares) + np.float32(1e-4)))
 
 
 def _shares(counts: Array) -> Floats:

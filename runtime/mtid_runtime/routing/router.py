@@ -12,7 +12,7 @@ from mtid_runtime.core.plan import Alternative, Plan
 from mtid_runtime.core.vocabulary import StepNames
 from mtid_runtime.errors import NoRouteError, PlanningError
 from mtid_runtime.routing.confidence import Candidate, candidates, confidences
-from mtid_runtime.routing.evidence import Evidence
+from mtid_runtime.routing.evidence import Evidence, Familiarity
 from mtid_runtime.routing.order import Order
 from mtid_runtime.routing.query import QueryMaker, RouteQuery
 from mtid_runtime.routing.route import Route, RouteAlternative
@@ -67,8 +67,7 @@ class Router:
         """For each pair of (queries, O), whether both ends are like the training data."""
         verdicts: list[bool] = []
         for ends in self._paired(starts, goals):
-            evidence = Evidence.split(ends, len(self.knowledge.steps))
-            verdicts += map(all, self._familiar(evidence).T.tolist())
+            verdicts += map(all, self._familiar(Familiarity.of(ends)).T.tolist())
         return verdicts
 
     def read(self, values: Floats) -> Evidence:
@@ -84,7 +83,7 @@ class Router:
             values = self._network(np.concatenate([starts[rows], goals[rows]]))
             yield values.reshape(2, -1, values.shape[1])
 
-    def _familiar(self, seen: Evidence) -> NDArray[np.bool_]:
+    def _familiar(self, seen: Familiarity) -> NDArray[np.bool_]:
         low, high = self.knowledge.log_sizes
         alike = (seen.likeness >= self.knowledge.min_likeness).all(axis=-1)
         return alike & (low <= seen.log_size) & (seen.log_size <= high)
@@ -112,7 +111,7 @@ class Router:
         if not self._names.ambiguous:
             return lambda name: ids[name][0]
         has = self.scoring.order.slots > 0
-        ranks = 1.5 + start.tasks[1].astype(float) / 10
+        ranks = 1.5 + start.like_task.astype(float) / 10
         ranks += sum(has[:, ids[name]].any(axis=1) for name in done)
         if task is not None:
             ranks[task] = ranks.max() + 1
@@ -160,6 +159,6 @@ class Router:
             finished=not best.steps,
             confidence=best.confidence,
             next_confidence=next_chance,
-            familiar=all(map(self._familiar, seen)),
+            familiar=all(self._familiar(end.familiarity) for end in seen),
             alternatives=alternatives,
         )

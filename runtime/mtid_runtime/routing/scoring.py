@@ -1,20 +1,44 @@
-"""Weigh order against evidence, to turn a query into a question for the search.
+"""Weigh order against evidence, to turn a query into a question for the search."""
 
-Every score is linear in features. Fitting calls the same `*_features` functions.
-"""
-
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, get_args
 
 import numpy as np
 
-from mtid_runtime.bundle.knowledge import APPROACH, DEPTHS, HISTORIES, NEXT_STEP_FEATURES
+from mtid_runtime.bundle.knowledge import ConfidenceTerm, Goal, History, Length, Weights
 from mtid_runtime.core.arrays import Floats, Ints
-from mtid_runtime.routing.evidence import HEADS, Evidence
-from mtid_runtime.routing.order import END, FEATURES, Order, Progress
+from mtid_runtime.routing.evidence import Evidence
+from mtid_runtime.routing.features import (
+    OF_CHANCES,
+    OF_OBSERVATION,
+    OF_STOP,
+    OF_TASK,
+    Chances,
+    Scene,
+    Stop,
+)
+from mtid_runtime.routing.linear import Linear, NextStep
+from mtid_runtime.routing.order import Order, Progress
 from mtid_runtime.routing.search import Question, step_gains
 
 _SURE = 0.999
+
+
+class Mode(NamedTuple):
+    """A kind of query."""
+
+    history: History
+    goal: Goal
+    length: Length
+
+    def has(self, term: ConfidenceTerm) -> bool:
+        wanted = term.history, term.goal, term.length
+        return all(value in (None, own) for value, own in zip(wanted, self, strict=True))
+
+
+MODES = [Mode(*mode) for mode in itertools.product(*map(get_args, (History, Goal, Length)))]
 
 
 @dataclass(frozen=True)
@@ -29,24 +53,34 @@ class Query:
     task: int | None = None
 
     @property
-    def history(self) -> str:
-        return "unknown" if self.done is None else "known"
-
-    @property
-    def mode(self) -> str:
-        goal = "none" if self.goal is None else "named" if isinstance(self.goal, int) else "seen"
-        return f"{self.history}/{goal}/{'open' if self.length is None else 'fixed'}"
+    def mode(self) -> Mode:
+        return Mode(
+            "unknown" if self.done is None else "known",
+            "none" if self.goal is None else "named" if isinstance(self.goal, int) else "seen",
+            "open" if self.length is None else "fixed",
+        )
 
 
 class Scoring:
-    def __init__(self, order: Order, weights: Mapping[str, Sequence[float] | Floats]) -> None:
+    """A guide's weights, joined to their features. `Weights` says what each score is."""
+
+    def __init__(self, order: Order, weights: Weights) -> None:
         self.order = order
-        self.weights = {name: np.array(values, np.float32) for name, values in weights.items()}
-        stages = {key: [f"step/{key}/{depth}" for depth in range(DEPTHS)] for key in HISTORIES}
-        self._by_slot = {
-            key: np.array([self._for_each_slot(self.weights[name]) for name in names])
-            for key, names in (stages | {"blind": ["step/blind"] * DEPTHS}).items()
+        self.step_with_history = NextStep(order, weights.step_with_history)
+        self.step_without_history = NextStep(order, weights.step_without_history)
+        self.step_blind = NextStep(order, weights.step_blind)
+        self.task_from_start = Linear(OF_TASK, weights.task_from_start)
+        self.task_from_both = Linear(OF_TASK, weights.task_from_both)
+        self.arrival = Linear(OF_OBSERVATION, weights.arrival)
+        self.approach = {
+            back: Linear(OF_OBSERVATION, [t for t in weights.approach if t.before_last == back])
+            for back in {term.before_last for term in weights.approach}
         }
+        self.closing = Linear(OF_STOP, weights.closing)
+        self.reached_named = Linear(OF_STOP, weights.reached_named)
+        self.reached_seen = Linear(OF_STOP, weights.reached_seen)
+        self.route_confidence = _by_mode(weights.route_confidence)
+        self.next_confidence = _by_mode(weights.next_confidence)
 
     def question(self, query: Query) -> Question:
         """If no task allows the query, all its `task_scores` are minus infinity."""
@@ -56,17 +90,9 @@ class Scoring:
         if avoided is not None:
             start = order.excuse(start, avoided)
 
-        weights = self._by_slot["blind" if query.start is None else query.history]
-        of_order, of_evidence = weights[:, : len(FEATURES)], weights[:, len(FEATURES) : -1]
         allowed = order.possible if avoided is None else order.possible & ~avoided
-        fixed = np.where(allowed, weights[:, None, -1], np.float32(-np.inf))  # (DEPTHS, C, S)
-        if query.start is not None:
-            fixed += np.einsum("cfs,dfs->dcs", query.start.step_features(order), of_evidence)
-
-        def logits(progress: Progress, depth: int) -> Floats:
-            depth = min(depth, DEPTHS - 1)
-            by_order = np.einsum("hfs,fs->hs", order.features(progress), of_order[depth])
-            return np.asarray(by_order + fixed[depth].take(progress.task, axis=0))
+        seeing = self.step_without_history if query.done is None else self.step_with_history
+        logits = (self.step_blind if query.start is None else seeing).logits(query.start, allowed)
 
         def advance(progress: Progress, rows: Ints, slots: Ints, depth: int) -> Progress:
             guess = depth == 0 and query.done is None
@@ -90,7 +116,7 @@ class Scoring:
             tasks, most = tasks + most, np.where(most > -np.inf, most, 0)[:, None]
             arrival, closing = arrival - most, None if closing is None else closing - most
         approach = self._approach(query)
-        for bonus in approach:
+        for bonus in approach.values():
             most = bonus.max(axis=1)
             tasks += most
             bonus -= most[:, None]
@@ -105,10 +131,10 @@ class Scoring:
         order = self.order
         if query.start is None:
             logits = np.log(order.videos + 1.0) + history
+        elif isinstance(query.goal, Evidence):
+            logits = self.task_from_both(Scene(order, history, query.start, query.goal))
         else:
-            goal = query.goal if isinstance(query.goal, Evidence) else None
-            weights = self.weights["task/start" if goal is None else "task/both"]
-            logits = weights @ task_features(order, history, query.start, goal)
+            logits = self.task_from_start(Scene(order, history, query.start, query.start))
         if isinstance(query.goal, int):
             logits += np.log(order.presence[np.arange(len(logits)), order.slots[:, query.goal]])
         chosen = True if query.task is None else np.arange(len(logits)) == query.task
@@ -120,14 +146,15 @@ class Scoring:
         if goal is None or query.length is not None or query.start is None:
             return 0.0
         if isinstance(goal, Evidence) or done is None:
-            weights = self.weights["reached/named" if isinstance(goal, int) else "reached/seen"]
-            return sigmoid(weights @ reached_features(query, question))
+            score = self.reached_named if isinstance(goal, int) else self.reached_seen
+            return sigmoid(score(reasons_to_stop(query, question)))
         if goal not in done:
             return 0.0
         if goal == done[-1]:
             return _SURE
         # It was done earlier, so it is the goal still only if the task has it once more.
-        again = self.order.repeats(question.start)[question.start.task, self.order.slots[:, goal]]
+        repeats = self.order.log_repeats(question.start)
+        again = np.exp(repeats[question.start.task, self.order.slots[:, goal]])
         return min(_SURE, 1 - float(np.exp(question.task_scores) @ again))
 
     def _bonuses(self, query: Query) -> tuple[Floats | None, Floats | None]:
@@ -139,58 +166,42 @@ class Scoring:
         if isinstance(goal, int):
             return np.where(order.step_ids == goal, 0.0, -np.inf), None
         # How much likelier the goal is after each step than after any of the task's.
-        logits = np.where(order.is_step, self.weights["arrival"] @ goal.step_features(order), -99.0)
+        logits = np.where(order.is_step, self.arrival(goal)[order.step_ids], -99.0)
         logits = logits.astype(np.float64)
         logits -= np.log((np.exp(logits) * order.frequency).sum(axis=1, keepdims=True))
         logits[~order.is_step] = -np.inf
         if query.length:
             return logits, None
-        over = np.clip(sigmoid(self.weights["closing"] @ closing_features(goal)), 1 - _SURE, _SURE)
+        over = np.clip(sigmoid(self.closing(Stop(goal, -1))), 1 - _SURE, _SURE)
         places = 1 + order.is_step.sum(axis=1, keepdims=True) / 2  # at which a route may stop
         return logits + np.log((1 - over) / places), logits + np.log(over)
 
-    def _approach(self, query: Query) -> list[Floats]:
+    def _approach(self, query: Query) -> dict[int, Floats]:
         """The question's `approach`, before it is brought below zero."""
         if not (query.length and isinstance(query.goal, Evidence)):
-            return []
-        weights = self.weights["approach"].reshape(APPROACH, -1)[: query.length]
-        return list((weights @ query.goal.steps[: len(HEADS)])[:, self.order.step_ids])
-
-    def _for_each_slot(self, weights: Floats) -> Floats:
-        """(NEXT_STEP_FEATURES + 1, S), the bias last."""
-        count = len(NEXT_STEP_FEATURES)
-        table = np.zeros((count + 1, self.order.size), np.float32)
-        table[:count] = weights[:count, None]
-        table[:, END] += weights[count:]
-        return table
+            return {}
+        return {
+            back: score(query.goal)[self.order.step_ids]
+            for back, score in self.approach.items()
+            if back < query.length
+        }
 
 
-def task_features(order: Order, history: Floats, start: Evidence, goal: Evidence | None) -> Floats:
-    """(features, C)."""
-    seen = [part.task_features(order) for part in (start, goal) if part is not None]
-    return np.concatenate([[np.log(order.videos + 1.0), history], *seen])
-
-
-def reached_features(query: Query, question: Question) -> Floats:
-    """Whether the goal is usually over by the next step, and whether it looks just done."""
+def reasons_to_stop(query: Query, question: Question) -> Stop:
+    """The start may show a named goal just done, and a seen goal may show the last of `done`."""
     start, goal, done, order = query.start, query.goal, query.done, question.order
     assert start is not None and goal is not None and question.arrival is not None
     upcoming = np.exp(step_gains(question.logits(question.start, 0), sharpen=False)[0])
     meant = np.exp(question.arrival) * order.frequency
     meant *= (np.exp(question.task_scores) / (meant.sum(axis=1) + 1e-300))[:, None]
-    over = np.einsum("cs,csg,cg->", upcoming, order.over, meant)
-    behind = np.log((over + 0.01) / (1.01 - over))
+    over = float(np.einsum("cs,csg,cg->", upcoming, order.over, meant))
     if isinstance(goal, int):
-        return np.array([1, behind, *start.just_did()[:, goal]])
-    apart = np.log(1.001 - min(1, float(start.sketch @ goal.sketch)))
-    now, wanted = (np.maximum(part.just_did()[0, :-1], 1e-3) for part in (start, goal))
-    alike = now @ wanted / np.sqrt((now @ now) * (wanted @ wanted))
-    history = (1, *goal.just_did()[:, done[-1]]) if done else (0, 0, 0, 0)
-    return np.array([1, behind, apart, 4 * alike, *history])
+        return Stop(start, goal, over)
+    return Stop(goal, done[-1] if done else None, over, start)
 
 
-def closing_features(goal: Evidence) -> Floats:
-    return np.array([1, *goal.just_did()[:, -1]])
+def _by_mode(terms: Sequence[ConfidenceTerm]) -> dict[Mode, Linear[Chances]]:
+    return {mode: Linear(OF_CHANCES, list(filter(mode.has, terms))) for mode in MODES}
 
 
 def sigmoid(logit: float | Floats) -> float:

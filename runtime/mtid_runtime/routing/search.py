@@ -6,8 +6,8 @@ prefixes a step at a time, and drops those that cannot beat the routes found. It
 more than `width` remain; then it keeps the best, and reports whether a dropped one could have won.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +41,7 @@ class Question:
     arrival: Floats | None  # (C, S)
     closing: Floats | None  # (C, S)
     stops_on_arrival: bool = False
-    approach: Sequence[Floats] = ()  # each (C, S), from the last step backwards
+    approach: Mapping[int, Floats] = field(default_factory=dict)  # (C, S), by the steps to come
     tasks_left: float = 1.0  # the probability that the scene shows a task that is not ruled out
     longest: int = MAX_LENGTH
 
@@ -103,7 +103,7 @@ def search(question: Question, top: int, width: int | None = None) -> Result:
             break
         scores[:, END] = log_weights[:, END] = -np.inf
 
-        if length and length - depth <= len(question.approach):
+        if length and length - depth - 1 in question.approach:
             bonus = question.approach[length - depth - 1][live.task]
             scores, log_weights = scores + bonus, log_weights + bonus
         if question.arrival is not None and length in (None, depth + 1):
