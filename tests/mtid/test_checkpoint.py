@@ -23,7 +23,7 @@ def test_a_checkpoint_comes_back_whole_and_is_plain(checkpoint, path):
     torch.testing.assert_close(
         loaded.model.state_dict(), checkpoint.model.state_dict(), rtol=0, atol=0
     )
-    assert torch.load(path, weights_only=True)["format_version"] == 2
+    assert torch.load(path, weights_only=True)["format_version"] == 3
 
 
 @pytest.mark.parametrize("position", [0, 70, 5000, None, -200, -73, -68, -1])
@@ -43,7 +43,7 @@ def test_a_truncated_file_is_refused(path, length):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3}, "version 3.*Upgrade"),
+        ({"format_version": 4}, "version 4.*Upgrade"),
         ({"format": 1}, "mtid import"),
         ({"weights": {}}, "altered"),
     ],

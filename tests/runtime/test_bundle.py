@@ -29,7 +29,7 @@ def test_a_damaged_file_is_refused_by_name(root, name, damage):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version": 2', '"format_version": 3', "version 3.*Upgrade"),
+        ('"format_version": 3', '"format_version": 4', "version 4.*Upgrade"),
         ('"step 3"', '"step 9"', "altered"),
         ('"denoise.fp32.onnx"', '"../model.pt"', "outside the bundle"),
         ('"selftest.npz"', '"/selftest.npz"', "outside the bundle"),
