@@ -11,7 +11,7 @@ from mtid_runtime.routing.features import OF_CONTEXT, OF_PROGRESS
 def prior_weights() -> Weights:
     order = tuple(
         StepTerm(name, feature.prior)
-        for name, feature in (*OF_CONTEXT.items(), *OF_PROGRESS.items())
+        for name, feature in (OF_CONTEXT | OF_PROGRESS).items()
         if feature.prior is not None
     )
     # The camera tells most about the first step, so order has another weight there.

@@ -86,7 +86,7 @@ def read_manifest(root: Path) -> Manifest:
     stored_checksum = plain.pop("checksum", None)
     fields = {key: value for key, value in plain.items() if not key.startswith("format")}
     try:
-        manifest = from_plain(Manifest, migrate_manifest(fields, version))
+        manifest = from_plain(Manifest, migrate_manifest(fields, plain["format_version"]))
         _check_complete(manifest)
     except ValueError as error:
         raise BundleError(f"{path}: {str(error).rstrip('.')}. {_FIX}") from None

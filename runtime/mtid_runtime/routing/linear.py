@@ -36,7 +36,7 @@ class NextStep:
         _check_declared(terms, {*OF_CONTEXT, *OF_PROGRESS, *OF_OBSERVATION})
         self._order, self._terms = order, terms
         contexts = np.arange(len(order.followed))
-        table = np.zeros((1, *order.followed.shape), np.float32)
+        table: Floats = np.zeros((1, *order.followed.shape), np.float32)
         for name, weights in self._weights_of(OF_CONTEXT).items():
             table = table + weights[:, None] * OF_CONTEXT[name].value(order, contexts)
         self._by_context = list(np.broadcast_to(table, (DEPTHS, *order.followed.shape)))

@@ -201,7 +201,7 @@ def reasons_to_stop(query: Query, question: Question) -> Stop:
 
 
 def _by_mode(terms: Sequence[ConfidenceTerm]) -> dict[Mode, Linear[Chances]]:
-    return {mode: Linear(OF_CHANCES, list(filter(mode.has, terms))) for mode in MODES}
+    return {mode: Linear(OF_CHANCES, [t for t in terms if mode.has(t)]) for mode in MODES}
 
 
 def sigmoid(logit: float | Floats) -> float:
