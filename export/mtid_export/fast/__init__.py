@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from mtid.models.base import DDIM_STEPS
 from mtid_export.draft import Draft
+from mtid_export.encoder import ExportedEncoder
 from mtid_export.fast.branches import dropped_modules
 from mtid_export.fast.descent import descend
 from mtid_export.fast.ranks import narrowed
@@ -58,9 +59,10 @@ def write_fast(target: Draft, queries: SearchQueries, wishes: Wishes) -> Manifes
     if not target.manifest.pipeline:  # a guide alone has nothing to cut
         return None
     with tempfile.TemporaryDirectory(dir=target.folder) as scratch:
-        graphs = {name: graph for name, graph in target.graphs.items() if name != "encoder"}
+        graphs = dict(target.graphs)
+        graphs.pop("encoder", None)  # which no candidate needs
         exact = Draft(Path(scratch), target.model, graphs, target.manifest.source)
-        manifest = _Search(exact, target, queries, wishes).run()
+        manifest = _Search(exact, target.encoder, queries, wishes).run()
         for path in Path(scratch, "chosen").iterdir() if manifest else ():
             path.rename(target.folder / path.name)
     stepped = target.manifest.ddim_steps > 1
@@ -74,8 +76,10 @@ def write_fast(target: Draft, queries: SearchQueries, wishes: Wishes) -> Manifes
 
 
 class _Search:
-    def __init__(self, exact: Draft, target: Draft, queries: SearchQueries, wishes: Wishes) -> None:
-        self._exact, self._target, self._queries, self._wishes = exact, target, queries, wishes
+    def __init__(
+        self, exact: Draft, encoder: ExportedEncoder | None, queries: SearchQueries, wishes: Wishes
+    ) -> None:
+        self._exact, self._encoder, self._queries, self._wishes = exact, encoder, queries, wishes
         reference = reference_answers(exact.model, queries.judge, DDIM_STEPS)
         # The exact graphs are verified first, and then stand in for PyTorch, being much quicker.
         exact.require("fp32", queries.judge.first(MIN_PLANS), reference.first(MIN_PLANS), 0)
@@ -100,7 +104,7 @@ class _Search:
         """Write the first candidate that passes into the folder `chosen`."""
         folder = self._exact.folder / "chosen"
         for back_offs, (index, kept) in enumerate(self._candidates()):
-            draft = self._selection.draft(index, folder, self._target)
+            draft = self._selection.draft(index, folder, self._encoder)
             if self._passes(draft, kept):
                 return self._finish(draft, self._path[index], [*kept], back_offs)
             log.info("That candidate misses on new queries. Backing off to a safer one.")
@@ -116,7 +120,7 @@ class _Search:
             if not choices or choices in tried:
                 continue
             tried.append(choices)
-            index = min(choice.index for choice in choices.values())
+            index = min(choice.place for choice in choices.values())
             kept = {p: c.layout.kept if p in INTEGER else None for p, c in choices.items()}
             untouched = index == 0 and self._path[0].steps == self._exact.manifest.ddim_steps
             if untouched and not kept.keys() & set(INTEGER):

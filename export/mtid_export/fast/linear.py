@@ -38,7 +38,7 @@ def join_linear(graph: Graph, shapes: Mapping[str, Shape], width: Width) -> Grap
 
 def _is_linear(node: NodeProto, varying: list[str]) -> bool:
     if node.op_type in _IN_FIRST_INPUT:
-        return varying == node.input[:1]
+        return varying == [node.input[0]]
     return node.op_type in _IN_EVERY_INPUT or (node.op_type in _IN_ONE_INPUT and len(varying) == 1)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from onnx import NodeProto
 
 from mtid_export.draft import Draft
+from mtid_export.encoder import ExportedEncoder
 from mtid_export.fast.variant import Variant
 from mtid_export.precision.lowering import UNSCOPED, Kept, is_within, scopes_in
 from mtid_export.queries import SearchQueries
@@ -48,7 +49,7 @@ class Layout(NamedTuple):
 
 
 class Choice(NamedTuple):
-    index: int  # on the path
+    place: int  # on the path
     layout: Layout
 
 
@@ -77,7 +78,7 @@ class Selection:
             if fixed and not set(fixed) & set(INTEGER[index:]):
                 break
             steps = [(part, precision) for part, _ in best.layout.parts]
-            variant, layout = self._path[best.index], best.layout
+            variant, layout = self._path[best.place], best.layout
             steps.sort(key=lambda step: variant.cost(layout.lowering(*step).width))
             for step in steps:
                 forced = precision in fixed and precision not in found
@@ -98,12 +99,12 @@ class Selection:
             p for p, ms in zip(choices, times, strict=True) if _TIMING_TIE * ms <= min(times)
         )
 
-    def draft(self, index: int, folder: Path, final: Draft | None = None) -> Draft:
-        """An empty bundle of a variant. The `final` one has that draft's encoder too."""
+    def draft(self, index: int, folder: Path, encoder: ExportedEncoder | None = None) -> Draft:
+        """An empty bundle of a variant, with the exact one's guide."""
         exact, variant = self._exact, self._path[index]
         folder.mkdir(exist_ok=True)
         graphs, source = {**exact.graphs, **variant.graphs}, exact.manifest.source
-        return Draft(folder, exact.model, graphs, source, final and final.encoder, variant.steps)
+        return Draft(folder, exact.model, graphs, source, encoder, variant.steps)
 
     def calibrate(self, draft: Draft) -> None:
         fit = self._queries.fit.first(_CALIBRATION_QUERIES)
@@ -120,14 +121,14 @@ class Selection:
 
     def _lowered(self, best: Choice, layout: Layout, budget: float, forced: bool) -> Choice | None:
         """The layout with as many cuts undone as it needs, if that is still cheaper than `best`."""
-        limit = _LEAST_GAIN * self._path[best.index].cost(best.layout.width)
-        cheaper = [i for i in range(best.index + 1) if self._path[i].cost(layout.width) <= limit]
-        if (cheaper or forced) and self._passes(Choice(best.index, layout), budget):
-            return Choice(best.index, layout)
+        limit = _LEAST_GAIN * self._path[best.place].cost(best.layout.width)
+        cheaper = [i for i in range(best.place + 1) if self._path[i].cost(layout.width) <= limit]
+        if (cheaper or forced) and self._passes(Choice(best.place, layout), budget):
+            return Choice(best.place, layout)
         first = 0 if forced else min(cheaper, default=None)
         if first is None or not self._passes(Choice(first, layout), budget):
             return None
-        return self._furthest(layout, first, best.index, budget)
+        return self._furthest(layout, first, best.place, budget)
 
     def _furthest(self, layout: Layout, passes: int, fails: int, budget: float) -> Choice:
         between = range(passes + 1, fails)
@@ -153,7 +154,7 @@ class Selection:
         return self._missed[choice] <= budget
 
     def _written(self, choice: Choice, folder: Path) -> Draft:
-        draft = self.draft(choice.index, folder)
+        draft = self.draft(choice.place, folder)
         if choice.layout.precision == "int4":
             self.calibrate(draft)
         draft.write(choice.layout.precision, choice.layout.kept)
