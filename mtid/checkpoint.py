@@ -82,8 +82,8 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         model = model_from_weights(config, problem, content["weights"]).float()
         guide, videos = content.get("guide"), content.get("trained_on")  # neither is in format 1
         if guide is not None:
-            knowledge = from_plain(Knowledge, migrate_guide(guide["knowledge"], version))
-            guide = Guide.restore(knowledge, guide["weights"])
+            knowledge = migrate_guide(guide["knowledge"], content["format_version"])
+            guide = Guide.restore(from_plain(Knowledge, knowledge), guide["weights"])
         model.attach(guide, videos and tuple(videos))
         queries = content["queries"].float().reshape(-1, 2, problem.observation_dim)
         if (validation := content.get("validation")) is not None:

@@ -14,17 +14,16 @@ from mtid_export.draft import Draft
 from mtid_export.encoder import export_encoder
 from mtid_export.fast import MIN_AGREEMENT, Wishes, write_fast
 from mtid_export.precision.lowering import Kept
-from mtid_export.queries import queries_for_search, queries_like_unseen
+from mtid_export.queries import Queries, queries_for_search, queries_like_unseen
 from mtid_export.speed import say_if_slower
 from mtid_export.step_search import search_steps
 from mtid_export.tracing import model_graphs
 from mtid_export.verification import reference_answers, stored_answers
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.bundle.manifest import Manifest, Source
+from mtid_runtime.bundle.manifest import Manifest, QueryCounts, Source
 from mtid_runtime.core.atomic import publish, sole_writer
 from mtid_runtime.core.checksums import sha256_of
 from mtid_runtime.core.precisions import TABLE, Precision
-from mtid_runtime.core.progress import log
 from mtid_runtime.errors import InputError
 
 DEFAULT_PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16")
@@ -60,24 +59,26 @@ def export_bundle(
         raise InputError(f"--encoder does not apply: {path} was not trained on `mtid features`.")
     fixed_steps = None if ddim_steps == "auto" else ddim_steps
     model.schedule(DDIM_STEPS if fixed_steps is None else fixed_steps)  # refuses a bad count
+    if fast and (fixed_steps or 0) > DDIM_STEPS:
+        raise InputError(f"--fast takes at most {DDIM_STEPS} DDIM steps, not {fixed_steps}.")
     with sole_writer(out), publish(out) as folder:
         folder.mkdir()
         search = queries_for_search(loaded, data) if fast else None
+        queries, counts = queries_like_unseen(loaded, data)
+        if ddim_steps == "auto" and counts.random:
+            raise InputError(
+                "--ddim-steps auto needs real queries, and this checkpoint stores none. Add --data."
+            )
         exported_encoder = export_encoder(spec, encoder) if spec else None
         source = Source(path.name, sha256_of(path), version("mtid"))
         draft, manifest = Draft(folder, model, model_graphs(model), source, exported_encoder), None
         if search:
-            min_agreement = MIN_AGREEMENT if min_agreement is None else min_agreement
-            wishes = Wishes(min_agreement, fixed_steps, tuple(dict.fromkeys(precisions or ())))
+            least = MIN_AGREEMENT if min_agreement is None else min_agreement
+            wishes = Wishes(least, fixed_steps, tuple(dict.fromkeys(precisions or ())))
             manifest, ddim_steps = write_fast(draft, search, wishes), None
-            if manifest is None:
-                log.warning(
-                    "Nothing quicker keeps %g%% of the plans, so the bundle is the exact one.",
-                    min_agreement,
-                )
         if manifest is None:
-            precisions, steps = precisions or DEFAULT_PRECISIONS, ddim_steps or DDIM_STEPS
-            manifest = _write_exact(draft, loaded, precisions, data, steps, min_agreement)
+            asked = (precisions or DEFAULT_PRECISIONS, ddim_steps or DDIM_STEPS, min_agreement)
+            manifest = _write_exact(draft, loaded, queries, counts, *asked)
         check_bundle_output(out)  # minutes may have passed
     return Bundle(out, manifest)
 
@@ -85,17 +86,14 @@ def export_bundle(
 def _write_exact(
     draft: Draft,
     loaded: Checkpoint,
+    queries: Queries,
+    counts: QueryCounts,
     precisions: Sequence[Precision],
-    data: str | Path | None,
     ddim_steps: int | Literal["auto"],
     min_agreement: float | None,
 ) -> Manifest:
-    (queries, counts), search = queries_like_unseen(loaded, data), None
+    search = None
     if ddim_steps == "auto":
-        if counts.random:
-            raise InputError(
-                "--ddim-steps auto needs real queries, and this checkpoint stores none. Add --data."
-            )
         draft.write("fp32", Kept())
         least = _AUTO_AGREEMENT if min_agreement is None else min_agreement
         search = search_steps(draft.bundle, loaded.model, queries, least)

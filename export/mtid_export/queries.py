@@ -94,8 +94,9 @@ def queries_for_search(checkpoint: Checkpoint, data: str | Path | None = None) -
         raise InputError("--fast needs real queries, and this checkpoint stores none. Add --data.")
 
     def like_unseen(real: Floats, sources: Floats, seed: int) -> tuple[Queries, QueryCounts]:
-        ends = np.concatenate([real, perturbed(sources, count - len(real), seed)])
-        counts = QueryCounts(validation=len(real), perturbed_training=count - len(real))
+        extra = count - len(real)
+        ends = np.concatenate([real, perturbed(_spread(sources, max(extra, 2)), extra, seed)])
+        counts = QueryCounts(validation=len(real), perturbed_training=extra)
         return Queries.with_noise(ends[:, 0], ends[:, 1], model, seed * count), counts
 
     search, searched_on = like_unseen(validation[0::2], training[1::2], seed=1)

@@ -1,5 +1,6 @@
 """`mtid-export --fast`, from the command to a plan."""
 
+import contextlib
 import dataclasses
 import json
 from unittest import mock
@@ -29,24 +30,32 @@ from mtid_runtime.errors import ExportError, InputError
 from tests.factories import QUICK_TRAINING, copy_of, random_model, snapshot
 
 
-def few_queries():
-    return mock.patch("mtid_export.queries._FAST_QUERIES", 256)
+def read_ms(contenders, _):
+    """In place of the clock: the fewer weights, the quicker, and FP32 wins."""
+    return [bundle.manifest.weight_bytes(p) * (1 if p == "fp32" else 9) for bundle, p in contenders]
 
 
-def few_trials():
-    return mock.patch("mtid_export.fast.rehearsal.QUERIES", 64)
+@contextlib.contextmanager
+def quick_search():
+    with (
+        mock.patch("mtid_export.queries._FAST_QUERIES", 256),
+        mock.patch("mtid_export.fast.rehearsal.QUERIES", 64),
+        mock.patch.object(selection, "plan_ms", read_ms),
+        mock.patch.object(fast, "plan_ms", read_ms),
+    ):
+        yield
 
 
 @pytest.fixture(autouse=True)
 def quick():
-    with few_queries(), few_trials():
+    with quick_search():
         yield
 
 
 @pytest.fixture(scope="session")
 def quickest(trained, made_once):
     def fill(folder):
-        with few_queries(), few_trials():
+        with quick_search():
             export_bundle(trained, folder / "fast.bundle", fast=True)
 
     return Bundle.open(made_once("fast", fill) / "fast.bundle")
@@ -184,10 +193,17 @@ def test_a_given_precision_is_kept(skip_plan, tmp_path, held):
 @pytest.mark.parametrize(("int8_ms", "chosen"), [(0.5, "int8"), (0.95, "fp32")])
 def test_the_clock_chooses_the_precision(skip_plan, tmp_path, monkeypatch, int8_ms, chosen):
     times = {"fp32": 1, "int8": int8_ms, "int4": 2}
-    monkeypatch.setattr(selection, "plan_ms", lambda timed, _: [times[p] for _, p in timed])
+    selection.plan_ms = lambda timed, _: [times[p] for _, p in timed]  # `quick` restores both
+    fast.plan_ms = lambda *_: [1, 2]
     monkeypatch.setattr(selection, "_LEAST_GAIN", 0.9999)
     bundle = export_bundle(skip_plan, tmp_path / "b", fast=True, min_agreement=90)
     assert set(bundle.manifest.precisions) == {chosen, "fp16"}
+
+
+def test_a_bundle_that_is_no_quicker_gives_way_to_the_exact_one(skip_plan, tmp_path):
+    fast.plan_ms = lambda *_: [2, 1]
+    manifest = export_bundle(skip_plan, tmp_path / "b", fast=True).manifest
+    assert manifest.fast is None and manifest.verification["fp16"].min_agreement == 99
 
 
 def test_given_steps_are_kept_in_a_model_with_changed_layers(
@@ -217,6 +233,8 @@ def test_steps_that_break_the_budget_are_refused(tmp_path):
     before = snapshot(tmp_path)
     with pytest.raises(ExportError, match="With --ddim-steps 1, no candidate keeps 100%"):
         export_bundle(tmp_path / "m.pt", fast=True, ddim_steps=1, min_agreement=100)
+    with pytest.raises(InputError, match="at most 10 DDIM steps"):
+        export_bundle(tmp_path / "m.pt", fast=True, ddim_steps=11)
     assert snapshot(tmp_path) == before
 
 

@@ -53,10 +53,17 @@ class Wishes(NamedTuple):
     def budget(self) -> float:
         return 1 - self.min_agreement / 100
 
+    def inexact_flags(self, exact_steps: int) -> str:
+        """Those that the exact bundle would not obey."""
+        fewer = self.ddim_steps not in (None, DDIM_STEPS) and exact_steps > 1
+        flags = [f"--ddim-steps {self.ddim_steps}"] if fewer else []
+        return " ".join(flags + [f"--precision {p}" for p in self.precisions if p in INTEGER])
+
 
 def write_fast(target: Draft, queries: SearchQueries, wishes: Wishes) -> Manifest | None:
-    """Fill the empty folder of an exact draft with a quicker bundle, or leave it as it is."""
-    if not target.manifest.pipeline:  # a guide alone has nothing to cut
+    """Fill the empty folder of an exact draft with a quicker bundle, or say that there is none."""
+    if not target.manifest.pipeline:
+        log.warning("A guide alone has nothing to cut, so the bundle is the exact one.")
         return None
     with tempfile.TemporaryDirectory(dir=target.folder) as scratch:
         graphs = dict(target.graphs)
@@ -65,14 +72,16 @@ def write_fast(target: Draft, queries: SearchQueries, wishes: Wishes) -> Manifes
         manifest = _Search(exact, target.encoder, queries, wishes).run()
         for path in Path(scratch, "chosen").iterdir() if manifest else ():
             path.rename(target.folder / path.name)
-    stepped = target.manifest.ddim_steps > 1
-    if manifest is None and stepped and wishes.ddim_steps not in (None, DDIM_STEPS):
+    if manifest:
+        return manifest
+    plans = f"{wishes.min_agreement:g}% of the untouched model's plans"
+    if flags := wishes.inexact_flags(target.manifest.ddim_steps):
         raise ExportError(
-            f"With --ddim-steps {wishes.ddim_steps}, no candidate keeps {wishes.min_agreement:g}% "
-            "of the ten-step plans, so no bundle was written. Leave the steps to the search, or "
-            "accept a lower --min-agreement."
+            f"With {flags}, no candidate keeps {plans}, so no bundle was written. Leave that to "
+            "the search, or accept a lower --min-agreement."
         )
-    return manifest
+    log.warning("Nothing quicker keeps %s, so the bundle is the exact one.", plans)
+    return None
 
 
 class _Search:
@@ -150,6 +159,10 @@ class _Search:
         queries, exact, precision = self._queries, self._exact.bundle, precisions[0]
         both = [(draft.bundle, precision), (exact, "fp32")]
         ms, exact_ms = plan_ms(both, queries.judge)
+        if ms >= exact_ms and precision != "fp16":  # which is not meant for a CPU
+            if not self._wishes.inexact_flags(exact.manifest.ddim_steps):
+                return None
+            log.warning("On this CPU, what was asked for is no quicker than the exact bundle.")
         variety = []
         for bundle, own in both:
             with checking_backend(bundle, own) as backend:

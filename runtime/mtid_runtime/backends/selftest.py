@@ -44,7 +44,7 @@ class SelfTest:
 
     def verdict(self) -> str:
         if self.passed:
-            return f"Self-test passed: {self.queries} stored queries give PyTorch's answers."
+            return f"Self-test passed: {self.queries} stored queries give their answers."
         return f"Self-test failed: {self.first_divergence} is the first graph that diverges."
 
 

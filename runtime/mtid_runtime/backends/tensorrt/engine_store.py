@@ -175,7 +175,7 @@ class EngineStore:
                 fp32 = EngineStore(self.bundle, "fp32").build_command()
                 return f"Build every graph in FP32, and plan with precision fp32: {fp32}"
             return (
-                "Export again with `mtid-export --precision fp16 --precision fp32`, so that "
+                "Export again, adding `--precision fp16 --precision fp32`, so that "
                 "mtid-build can fall back on FP32."
             )
         report = command_line("mtid-bench", "selftest", self.bundle.root, "--precision")
