@@ -22,7 +22,7 @@ from mtid_runtime.core.progress import log
 
 _CALIBRATION_QUERIES = 64
 _BYTES: dict[Precision, float] = {"fp32": 4, "int8": 1, "int4": 0.5}
-_LEAST_GAIN = 0.97  # A lower precision must take the cost below this share.
+_LEAST_GAIN = 0.985  # A lower precision must take the cost below this share.
 _TIMING_TIE = 0.9  # The wider precision wins unless the other takes less than this share.
 
 

@@ -14,12 +14,12 @@ from mtid_runtime.backends.onnx_sessions import (
     pool_is_shared,
     reported,
 )
-from mtid_runtime.backends.program import Call
+from mtid_runtime.backends.program import Call, computed_in
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.bundle.manifest import GraphName, Manifest
 from mtid_runtime.core.arrays import Array, Floats
 from mtid_runtime.core.limits import check_threads
-from mtid_runtime.core.precisions import SMALL_GRAPH_BYTES, Precision
+from mtid_runtime.core.precisions import INTEGER, SMALL_GRAPH_BYTES, Precision
 from mtid_runtime.errors import BackendError
 
 MAX_ROWS = 64
@@ -83,8 +83,10 @@ class OnnxRuntimeBackend(Backend):
         A small graph is faster on one thread. Its first large batch opens it again with more.
         """
         path = self._paths[graph]
-        small = self.manifest.graphs[graph].files[self.precision].weight_bytes <= SMALL_GRAPH_BYTES
-        alone = small and graph != "encoder" and not pool_is_shared()
+        size = self.manifest.graphs[graph].files[self.precision].weight_bytes
+        if computed_in(graph, self.precision) in INTEGER:  # a byte is then a weight's arithmetic
+            size *= 4
+        alone = size <= SMALL_GRAPH_BYTES and graph != "encoder" and not pool_is_shared()
         if alone and rows >= _MANY_ROWS:
             alone = _stamp(path) != self._stamps[graph]
         threads = 1 if alone else self._threads
