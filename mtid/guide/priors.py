@@ -54,11 +54,16 @@ def prior_weights() -> Weights:
         route_confidence=(
             ConfidenceTerm("bias", 0.0),
             ConfidenceTerm("whole", 0.9),
+            ConfidenceTerm("bias", 0.0, history="known"),
+            ConfidenceTerm("whole", 0.0, history="known"),
             ConfidenceTerm("few videos", -0.5),
         ),
         next_confidence=(
+            ConfidenceTerm("bias", 0.0),
             ConfidenceTerm("first", 0.6),
             ConfidenceTerm("first alone", 0.3),
+            ConfidenceTerm("bias", 0.0, history="known"),
+            ConfidenceTerm("first", 0.0, history="known"),
             ConfidenceTerm("few videos", -0.5),
         ),
     )
