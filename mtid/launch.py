@@ -11,10 +11,12 @@ def _launch(module: str) -> None:
     if usual is signal.default_int_handler:
         # Inside a library's import, KeyboardInterrupt can turn into any error, or be lost.
         signal.signal(signal.SIGINT, lambda *_: os._exit(128 + signal.SIGINT))
-    main = importlib.import_module(module).main
+    from mtid_runtime.cli.command import run
+
+    app = importlib.import_module(module).app
     try:
         signal.signal(signal.SIGINT, usual)
-        main()
+        run(app)
     except (KeyboardInterrupt, Exception) as error:
         if not _interrupted(error):
             raise

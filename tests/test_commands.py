@@ -149,30 +149,30 @@ def test_a_warning_reaches_the_terminal(cli, expand, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("module", "line", "status"),
+    ("entry", "line", "status"),
     [
-        ("mtid.cli", "train --data DATA --out NEW", 1),
-        ("mtid_export.cli", "--ckpt CKPT", 1),
-        ("mtid.cli", "data DATA", 1),
-        ("mtid.cli", "settings", 0),
-        ("mtid_bench.cli", "selftest BUNDLE", 0),
-        ("mtid_bench.cli", "latency BUNDLE --runs 1 --threads 1", 0),
-        ("mtid_runtime.cli.plan", "BUNDLE --start X --goal X", 0),
-        ("mtid_export.engines.cli", "--version", 0),
+        ("mtid", "train --data DATA --out NEW", 1),
+        ("export", "--ckpt CKPT", 1),
+        ("mtid", "data DATA", 1),
+        ("mtid", "settings", 0),
+        ("bench", "selftest BUNDLE", 0),
+        ("bench", "latency BUNDLE --runs 1 --threads 1", 0),
+        ("plan", "BUNDLE --start X --goal X", 0),
+        ("build", "--version", 0),
     ],
 )
-def test_without_the_extra_a_command_runs_or_names_the_install_line(expand, module, line, status):
-    result = run_without(EXTRA_OF_MODULE, module, expand(line))
+def test_without_the_extra_a_command_runs_or_names_the_install_line(expand, entry, line, status):
+    result = run_without(EXTRA_OF_MODULE, entry, expand(line))
     assert (result.returncode, 'pip install ".[all]"' in result.stderr) == (status, status == 1)
     assert "Traceback" not in result.stderr
 
 
 def test_a_dataset_is_checked_without_pytorch(recordings):
-    assert run_without(["torch", "onnx"], "mtid.cli", ["data", recordings]).returncode == 0
+    assert run_without(["torch", "onnx"], "mtid", ["data", recordings]).returncode == 0
 
 
-def run_without(libraries, module, arguments):
+def run_without(libraries, entry, arguments):
     hidden = dict.fromkeys(libraries)
-    program = f"import sys; sys.modules.update({hidden}); import {module} as m; m.main()"
+    program = f"import sys; sys.modules.update({hidden}); import mtid.launch as m; m.{entry}()"
     command = [sys.executable, "-c", program, *arguments]
     return subprocess.run(command, capture_output=True, text=True)

@@ -16,7 +16,6 @@ from mtid_runtime.cli.command import (
     JsonFlag,
     PrecisionOption,
     new_app,
-    run,
 )
 from mtid_runtime.cli.terminal import print_json, say
 from mtid_runtime.errors import BackendError
@@ -157,7 +156,3 @@ def checkpoint(
     check_checkpoint_output(out)
     save_checkpoint(paper_size_checkpoint(model, horizon, parse_settings(assignments or [])), out)
     say(f"Wrote {out}. Its weights are random, so its plans mean nothing.")
-
-
-def main() -> None:
-    run(app)

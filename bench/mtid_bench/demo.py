@@ -13,7 +13,7 @@ from mtid.data.windows import observe
 from mtid_bench.latency.measure import measure_latency
 from mtid_bench.latency.results import print_latency
 from mtid_bench.synthetic import write_recordings
-from mtid_runtime.cli.command import JsonFlag, new_app, run
+from mtid_runtime.cli.command import JsonFlag, new_app
 from mtid_runtime.cli.terminal import notify, print_json, print_table, say
 from mtid_runtime.core.atomic import check_output, publish, starts_with, write_bytes
 from mtid_runtime.core.text import command_line
@@ -121,7 +121,3 @@ def _prepare(out: Path, data: Path) -> None:
     if not data.exists():
         with publish(data) as draft:
             write_recordings(draft)
-
-
-def main() -> None:
-    run(app)

@@ -67,9 +67,7 @@ def measure(
 
 @contextmanager
 def _serving(bundle: Path) -> Iterator[tuple[int, int]]:
-    script = (
-        "import os; os.environ.pop('MTID_TOKEN', 0); import mtid_runtime.cli.serve as s; s.main()"
-    )
+    script = "import os; os.environ.pop('MTID_TOKEN', 0); from mtid.launch import serve; serve()"
     flags = ["--port", "0", "--backend", "onnxruntime", "--threads", "1"]
     command = [sys.executable, "-W", "ignore", "-c", script, str(bundle), *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:

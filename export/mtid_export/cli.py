@@ -11,7 +11,7 @@ from mtid_export.engines.build import BuildReport, build_engines
 from mtid_export.engines.cli import finish_build, print_build
 from mtid_runtime.backends.tensorrt import EngineStore, current_platform
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.cli.command import JsonFlag, new_app, run
+from mtid_runtime.cli.command import JsonFlag, new_app
 from mtid_runtime.cli.terminal import notify, print_json, print_table, say
 from mtid_runtime.core.precisions import PRECISIONS, TABLE, Precision
 from mtid_runtime.core.text import command_line
@@ -133,7 +133,3 @@ def _build_if_possible(
         return build_engines(bundle)
     except BackendError as error:
         raise EngineError(f"{error} The bundle is whole; to try again, run: {command}") from None
-
-
-def main() -> None:
-    run(app)

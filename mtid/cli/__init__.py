@@ -1,7 +1,7 @@
 """`mtid`. Each command imports its own work, so that `mtid data` runs without PyTorch."""
 
 from mtid.cli import convert, data, evaluate, features, models
-from mtid_runtime.cli.command import new_app, run
+from mtid_runtime.cli.command import new_app
 
 app = new_app("Train and evaluate procedure planners.")
 app.command("features")(features.features_command)
@@ -12,7 +12,3 @@ app.command("guide")(models.guide_command)
 app.command("eval")(evaluate.eval_command)
 app.command("import")(models.import_command)
 app.command("settings")(models.settings_command)
-
-
-def main() -> None:
-    run(app)

@@ -266,9 +266,9 @@ def test_mixed_precision_follows_full_precision(recordings, tmp_path, model, pre
 
 WITHOUT_RANDOM_DRAWS = """
 import torch
-from mtid.cli import main
+from mtid.launch import mtid
 torch.randn_like, torch.randint_like = torch.ones_like, lambda task, steps: task % steps
-main()
+mtid()
 """
 
 

@@ -30,10 +30,7 @@ def picture_file(frame, kind="PNG"):
 @contextmanager
 def running(command, *arguments):
     """`mtid-serve` or `mtid-ros`, in a process that cannot import PyTorch."""
-    script = (
-        "import sys; sys.modules['torch'] = None; "
-        f"from mtid_runtime.cli.{command} import main; main()"
-    )
+    script = f"import sys; sys.modules['torch'] = None; import mtid.launch; mtid.launch.{command}()"
     words = [sys.executable, "-c", script, *map(str, arguments)]
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
         try:

@@ -8,7 +8,7 @@ import typer
 from mtid_export.engines.build import MAX_BATCH, WORKSPACE_MIB, BuildReport, build_engines
 from mtid_runtime.backends.tensorrt import ANY_RTX_GPU, ENCODER_ON_CPU
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.cli.command import BundleArgument, JsonFlag, new_app, run
+from mtid_runtime.cli.command import BundleArgument, JsonFlag, new_app
 from mtid_runtime.cli.terminal import print_json, say
 from mtid_runtime.core.precisions import PRECISIONS
 from mtid_runtime.core.progress import log
@@ -65,7 +65,3 @@ def finish_build(report: BuildReport) -> None:
         raise EngineError(
             f"{report.selftest.verdict()} Its engine will be refused. {report.next_step}"
         )
-
-
-def main() -> None:
-    run(app)

@@ -11,7 +11,6 @@ from mtid_runtime.cli.command import (
     JsonFlag,
     PrecisionOption,
     new_app,
-    run,
 )
 from mtid_runtime.cli.terminal import notify, print_json, print_table, say
 from mtid_runtime.core.arrays import Floats
@@ -115,7 +114,3 @@ def _observe(planner: Planner, path: Path) -> Floats:
     if kind == "features":
         return read_observation(path, planner.manifest.observation_dim)
     return planner.vision.picture(path) if kind == "picture" else planner.vision.clip(path)
-
-
-def main() -> None:
-    run(app)

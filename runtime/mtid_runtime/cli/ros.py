@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from mtid_runtime.cli.command import BackendOption, BundleArgument, PrecisionOption, new_app, run
+from mtid_runtime.cli.command import BackendOption, BundleArgument, PrecisionOption, new_app
 from mtid_runtime.errors import InputError, MissingExtraError
 from mtid_runtime.planner import Planner
 
@@ -66,7 +66,3 @@ def ros(
                         raise
     finally:
         rclpy.try_shutdown()
-
-
-def main() -> None:
-    run(app)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from mtid_runtime.cli.command import BackendOption, BundleArgument, PrecisionOption, new_app, run
+from mtid_runtime.cli.command import BackendOption, BundleArgument, PrecisionOption, new_app
 from mtid_runtime.cli.terminal import notify
 from mtid_runtime.planner import Planner
 from mtid_runtime.robot.session import MAX_AGE, Session
@@ -48,7 +48,3 @@ def serve(
             f"http://{address}:{listener.getsockname()[1]}"
         )
         server.run([listener])
-
-
-def main() -> None:
-    run(app)
