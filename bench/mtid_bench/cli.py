@@ -1,14 +1,15 @@
 """`mtid-bench`. Only what needs PyTorch imports it, so the rest runs on the robot."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from mtid.config import parse_settings
-from mtid_bench.diagnosis import diagnose, print_diagnosis
+from mtid_bench.diagnosis import diagnose
 from mtid_bench.latency.measure import RUNS, measure_latency
-from mtid_bench.latency.results import print_latency
+from mtid_bench.latency.results import LatencyReport
+from mtid_runtime.backends.tensorrt import ENCODER_ON_CPU
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.cli.command import (
     BackendOption,
@@ -17,8 +18,11 @@ from mtid_runtime.cli.command import (
     PrecisionOption,
     new_app,
 )
-from mtid_runtime.cli.terminal import print_json, say
+from mtid_runtime.cli.terminal import print_json, print_table, say
 from mtid_runtime.errors import BackendError
+
+if TYPE_CHECKING:
+    from mtid_bench.parity import Parity
 
 app = new_app("Check a bundle's answers and measure its speed.")
 
@@ -42,7 +46,7 @@ def parity(
     as_json: JsonFlag = False,
 ) -> None:
     """Compare a bundle's scores and plans with PyTorch's, given the same noise."""
-    from mtid_bench.parity import check_parity, print_parity
+    from mtid_bench.parity import check_parity
 
     report = check_parity(
         Bundle.open(bundle),
@@ -116,7 +120,7 @@ def selftest(
     if as_json:
         print_json(report)
     else:
-        print_diagnosis(report)
+        _print_diagnosis(report)
     if "error" in report:
         raise BackendError(report["error"])
     raise typer.Exit(0 if report["passed"] else 1)
@@ -128,13 +132,13 @@ def gpu_check(
     as_json: JsonFlag = False,
 ) -> None:
     """Train, export, build, test and time a tiny model on this machine's GPU."""
-    from mtid_bench.gpu_check.runner import EXIT_STATUS, check_gpu, print_gpu_check
+    from mtid_bench.gpu_check.runner import EXIT_STATUS, check_gpu
 
     report = check_gpu(out)
     if as_json:
         print_json(report)
     else:
-        print_gpu_check(report, out)
+        _print_gpu_check(report, out)
     if report["outcome"] == "failed":
         raise BackendError(report["verdict"])
     raise typer.Exit(EXIT_STATUS[report["outcome"]])
@@ -156,3 +160,64 @@ def checkpoint(
     check_checkpoint_output(out)
     save_checkpoint(paper_size_checkpoint(model, horizon, parse_settings(assignments or [])), out)
     say(f"Wrote {out}. Its weights are random, so its plans mean nothing.")
+
+
+def print_parity(parity: "Parity") -> None:
+    from mtid_export.verification import describe
+
+    result = parity.result
+    say(f"Parity {'passed' if result.passed else 'FAILED'} on {result.queries} queries.")
+    say(f"  {describe(parity.precision, result)}")
+    say(f"  Without the allowance for ties, {result.identical_plans:.1f}% of plans are identical.")
+    if scores := parity.scores:
+        say(
+            f"  On {scores['windows']} test windows the bundle scores SR {scores['sr']:.1f}, "
+            f"mAcc {scores['macc']:.1f} and set mIoU {scores['miou']:.1f}."
+        )
+
+
+def print_latency(report: LatencyReport) -> None:
+    say(report.summary())
+    for columns, rows in report.tables():
+        print_table(columns, rows)
+    for note in report.notes():
+        say(note)
+
+
+def _print_diagnosis(report: dict[str, Any]) -> None:
+    for name, fact in (report["machine"] | report["bundle"]).items():
+        say(f"{name}: {fact}")
+    for graph, state in report["engines"].items():
+        say(f"{graph} engine: {state}")
+    if "error" in report:
+        return
+    say(f"Back end: {report['backend']} in {report['precision']} on {report['device']}")
+    if "cuda_graph" in report:
+        say(f"CUDA graph: {report['cuda_graph']}")
+    print_table(
+        ["Graph", "Relative error", "Limit", "Result"],
+        (
+            [
+                check["graph"],
+                "not finite"
+                if check["relative_error"] is None
+                else f"{check['relative_error']:.1e}",
+                f"{check['tolerance']:g}",
+                "agrees" if check["passed"] else "diverges",
+            ]
+            for check in report["graphs"]
+        ),
+    )
+    say(report["verdict"])
+    if report["encoder_on_cpu"]:
+        say(ENCODER_ON_CPU)
+    if not report["engines_tested"]:
+        say("The TensorRT engines were not run: this result holds for the CPU only.")
+
+
+def _print_gpu_check(report: dict[str, Any], out: Path) -> None:
+    for name, part in report["parts"].items():
+        say(f"{name}: {part['status']}. {part['summary']}")
+    say(f"Wrote {out}. Attach it to a bug report.")
+    if report["outcome"] != "failed":
+        say(report["verdict"])

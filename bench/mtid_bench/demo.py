@@ -10,8 +10,8 @@ import typer
 
 from mtid.data.dataset import Dataset, load_dataset
 from mtid.data.windows import observe
+from mtid_bench.cli import print_latency, print_parity
 from mtid_bench.latency.measure import measure_latency
-from mtid_bench.latency.results import print_latency
 from mtid_bench.synthetic import write_recordings
 from mtid_runtime.cli.command import JsonFlag, new_app
 from mtid_runtime.cli.terminal import notify, print_json, print_table, say
@@ -39,7 +39,7 @@ def demo(
     """Make synthetic recordings, train, export, plan, measure, and follow a route to its end."""
     from mtid.config import DataConfig
     from mtid.training.trainer import train
-    from mtid_bench.parity import check_parity, print_parity
+    from mtid_bench.parity import check_parity
     from mtid_export.export import export_bundle
 
     data, checkpoint = out / "recordings", out / "demo.pt"

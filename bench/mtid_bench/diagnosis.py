@@ -8,15 +8,8 @@ from mtid_bench.machine import describe_machine
 from mtid_runtime.backends.base import Backend
 from mtid_runtime.backends.choice import open_backend, require_tensorrt
 from mtid_runtime.backends.selftest import SelfTest, run_selftest
-from mtid_runtime.backends.tensorrt import (
-    ENCODER_ON_CPU,
-    EngineStore,
-    current_platform,
-    has_gpu,
-    try_engines,
-)
+from mtid_runtime.backends.tensorrt import EngineStore, current_platform, has_gpu, try_engines
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.cli.terminal import print_table, say
 from mtid_runtime.core.atomic import locked
 from mtid_runtime.core.precisions import DEFAULTS, PRECISIONS
 from mtid_runtime.core.progress import log
@@ -75,34 +68,3 @@ def _findings(backend: Backend, result: SelfTest) -> dict[str, Any]:
     used = {"backend": backend.name, "precision": backend.precision, "device": backend.device}
     verdict = {"backend_reason": backend.reason, "verdict": result.verdict()}
     return used | dataclasses.asdict(result) | verdict
-
-
-def print_diagnosis(report: dict[str, Any]) -> None:
-    for name, fact in (report["machine"] | report["bundle"]).items():
-        say(f"{name}: {fact}")
-    for graph, state in report["engines"].items():
-        say(f"{graph} engine: {state}")
-    if "error" in report:
-        return
-    say(f"Back end: {report['backend']} in {report['precision']} on {report['device']}")
-    if "cuda_graph" in report:
-        say(f"CUDA graph: {report['cuda_graph']}")
-    print_table(
-        ["Graph", "Relative error", "Limit", "Result"],
-        (
-            [
-                check["graph"],
-                "not finite"
-                if check["relative_error"] is None
-                else f"{check['relative_error']:.1e}",
-                f"{check['tolerance']:g}",
-                "agrees" if check["passed"] else "diverges",
-            ]
-            for check in report["graphs"]
-        ),
-    )
-    say(report["verdict"])
-    if report["encoder_on_cpu"]:
-        say(ENCODER_ON_CPU)
-    if not report["engines_tested"]:
-        say("The TensorRT engines were not run: this result holds for the CPU only.")

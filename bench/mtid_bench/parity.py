@@ -14,19 +14,12 @@ from mtid.data.windows import Windows
 from mtid.evaluation.matching import check_unseen, load_for_model
 from mtid.evaluation.metrics import score
 from mtid_export.queries import Queries, queries_for_search, queries_like_unseen
-from mtid_export.verification import (
-    checking_backend,
-    compare,
-    describe,
-    least_explained,
-    reference_answers,
-)
+from mtid_export.verification import checking_backend, compare, least_explained, reference_answers
 from mtid_runtime.backends.base import Backend
 from mtid_runtime.backends.choice import open_backend
 from mtid_runtime.backends.tensorrt import why_unavailable
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.bundle.manifest import Verification
-from mtid_runtime.cli.terminal import say
 from mtid_runtime.core.checksums import sha256_of
 from mtid_runtime.core.precisions import Precision
 from mtid_runtime.errors import InputError, MtidWarning
@@ -94,18 +87,6 @@ def check_parity(
         finite = result.max_abs_error is not None
         scores = _score(Planner(opened), test, seed) if test is not None and finite else None
     return Parity(opened.name, opened.precision, result, scores)
-
-
-def print_parity(parity: Parity) -> None:
-    result = parity.result
-    say(f"Parity {'passed' if result.passed else 'FAILED'} on {result.queries} queries.")
-    say(f"  {describe(parity.precision, result)}")
-    say(f"  Without the allowance for ties, {result.identical_plans:.1f}% of plans are identical.")
-    if scores := parity.scores:
-        say(
-            f"  On {scores['windows']} test windows the bundle scores SR {scores['sr']:.1f}, "
-            f"mAcc {scores['macc']:.1f} and set mIoU {scores['miou']:.1f}."
-        )
 
 
 def _open(bundle: Bundle, name: str, precision: str | None) -> Backend:

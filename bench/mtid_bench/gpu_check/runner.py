@@ -11,7 +11,6 @@ from typing import Any
 
 from mtid_bench.gpu_check.parts import PARTS, Job, Outcome, attempt
 from mtid_bench.isolation import Isolated
-from mtid_runtime.cli.terminal import say
 from mtid_runtime.core.atomic import check_output, starts_with, write_bytes
 from mtid_runtime.core.progress import log
 from mtid_runtime.errors import BackendError
@@ -43,14 +42,6 @@ def check_gpu(out: Path) -> dict[str, Any]:
             report = _report(parts)
             write_bytes(out, json.dumps(report, indent=2).encode())
     return report
-
-
-def print_gpu_check(report: dict[str, Any], out: Path) -> None:
-    for name, part in report["parts"].items():
-        say(f"{name}: {part['status']}. {part['summary']}")
-    say(f"Wrote {out}. Attach it to a bug report.")
-    if report["outcome"] != "failed":
-        say(report["verdict"])
 
 
 def _isolated(name: str, job: Job, seconds: float) -> Outcome:

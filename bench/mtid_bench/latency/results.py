@@ -4,8 +4,6 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from mtid_runtime.cli.terminal import print_table, say
-
 
 @dataclass(frozen=True)
 class Result:
@@ -91,11 +89,3 @@ class LatencyReport:
             if result.encoder_share is not None
         ]
         return notes + [f"Left out: {name}: {reason}" for name, reason in self.skipped.items()]
-
-
-def print_latency(report: LatencyReport) -> None:
-    say(report.summary())
-    for columns, rows in report.tables():
-        print_table(columns, rows)
-    for note in report.notes():
-        say(note)
