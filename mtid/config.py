@@ -10,9 +10,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, NonNegativeInt
+from pydantic import BeforeValidator, Field, NonNegativeInt
 
-from mtid.guide.settings import GuideConfig
 from mtid_runtime.core.records import Record, field_schemas, from_plain
 from mtid_runtime.errors import InputError
 
@@ -83,6 +82,20 @@ class StageConfig(Record):
     ema_from: int = setting(400, "Update at which that average starts", ge=0)
     observation_dropout: float = setting(0.0, "Share of observed values to drop", ge=0, lt=1)
     observation_noise: float = setting(0.0, "Deviation of noise on scaled observations", ge=0)
+
+
+@dataclass(frozen=True)
+class GuideConfig(Record):
+    landmarks: Annotated[int, Field(ge=8, le=8192)] = 1536
+    """The most training observations that a new one is compared with. Many steps make it fewer."""
+    components: Annotated[int, Field(ge=1, le=2048)] = 192
+    """The most principal components of the features that are kept."""
+    ridge: Annotated[float, Field(ge=0.001, le=1000)] = 0.3
+    """The penalty of the regression from observations to steps; more gives smoother evidence."""
+    shift: Annotated[float, Field(ge=0, le=1)] = 0.3
+    """How far into a step its boundaries are shifted for extra examples, as a share of it."""
+    folds: Annotated[int, Field(ge=2, le=20)] = 5
+    """Groups of videos that are held out in turn, to weigh the evidence and to calibrate."""
 
 
 @dataclass(frozen=True)

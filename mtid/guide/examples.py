@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mtid.config import WindowSetting
+from mtid.config import GuideConfig, WindowSetting
 from mtid.data.dataset import Dataset, LabelledVideo
 from mtid.data.windows import OFFSETS, observe
 from mtid.guide.model import Embedding
-from mtid.guide.settings import GuideConfig
 from mtid_runtime.core.arrays import Floats, Ints
 from mtid_runtime.core.observations import OBSERVATION_SECONDS
 

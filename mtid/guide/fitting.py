@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mtid.config import GuideConfig
 from mtid.data.dataset import Dataset
 from mtid.guide.calibration import calibrate
 from mtid.guide.examples import Examples, fit_embedding, read_examples
 from mtid.guide.model import Guide, Heads
 from mtid.guide.prototypes import fit_prototypes, name_likeness
 from mtid.guide.regression import Regression
-from mtid.guide.settings import GuideConfig
 from mtid.guide.weighing import HeldOut, fit_weights
 from mtid_runtime.bundle.knowledge import Knowledge
 from mtid_runtime.core.arrays import Ints

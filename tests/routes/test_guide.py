@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from mtid.checkpoint import load_checkpoint, load_model, save_checkpoint
-from mtid.config import DataConfig
+from mtid.config import DataConfig, GuideConfig
 from mtid.data.dataset import load_dataset
 from mtid.evaluation.closed_loop import edit_score, replay
 from mtid.guide.fitting import fit_guide
 from mtid.guide.logistic import fit_binary
 from mtid.guide.model import Guide
-from mtid.guide.settings import GuideConfig
 from mtid.training.trainer import train
 from mtid_export.export import export_bundle
 from mtid_runtime import Planner
