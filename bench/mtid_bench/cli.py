@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mtid.config import parse_settings
+from mtid.cli.options import AllowTrainedFlag, Out, Settings, settings_from
 from mtid_bench.diagnosis import diagnose
 from mtid_bench.latency.measure import RUNS, measure_latency
 from mtid_bench.latency.results import LatencyReport
@@ -25,13 +25,6 @@ if TYPE_CHECKING:
     from mtid_bench.parity import Parity
 
 app = new_app("Check a bundle's answers and measure its speed.")
-
-AllowTrainedFlag = Annotated[
-    bool,
-    typer.Option(
-        "--allow-trained-videos", help="Score test videos that the checkpoint was trained on."
-    ),
-]
 
 
 @app.command()
@@ -146,19 +139,17 @@ def gpu_check(
 
 @app.command()
 def checkpoint(
-    out: Annotated[Path, typer.Option(help="The checkpoint to write.")],
+    out: Out,
     horizon: Annotated[int, typer.Option(help="Steps in a plan.")] = 3,
     model: Annotated[str, typer.Option(help="Which planner.")] = "mtid",
-    assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="See `mtid settings`.")
-    ] = None,
+    assignments: Settings = None,
 ) -> None:
     """Write a checkpoint of the paper's size with random weights, for timing only."""
     from mtid.checkpoint import check_checkpoint_output, save_checkpoint
     from mtid_bench.random_model import paper_size_checkpoint
 
     check_checkpoint_output(out)
-    save_checkpoint(paper_size_checkpoint(model, horizon, parse_settings(assignments or [])), out)
+    save_checkpoint(paper_size_checkpoint(model, horizon, settings_from(assignments)), out)
     say(f"Wrote {out}. Its weights are random, so its plans mean nothing.")
 
 

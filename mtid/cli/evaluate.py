@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mtid.cli.options import Data, Device, Settings, settings_from
+from mtid.cli.options import AllowTrainedFlag, Data, Device, Settings, settings_from
 from mtid_runtime.cli.command import JsonFlag
 from mtid_runtime.cli.terminal import print_json, print_table, say
 
@@ -32,12 +32,7 @@ def eval_command(
     closed_loop: Annotated[
         bool, typer.Option("--closed-loop", help="Also replay each video through the guide.")
     ] = False,
-    allow_trained_videos: Annotated[
-        bool,
-        typer.Option(
-            "--allow-trained-videos", help="Score test videos that the checkpoint was trained on."
-        ),
-    ] = False,
+    allow_trained_videos: AllowTrainedFlag = False,
     assignments: Settings = None,
     device: Device = "auto",
     as_json: JsonFlag = False,

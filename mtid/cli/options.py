@@ -23,6 +23,12 @@ Settings = Annotated[
 ]
 Out = Annotated[Path, typer.Option(help="The checkpoint to write.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+AllowTrainedFlag = Annotated[
+    bool,
+    typer.Option(
+        "--allow-trained-videos", help="Score test videos that the checkpoint was trained on."
+    ),
+]
 
 
 def settings_from(assignments: list[str] | None, window: str | None = None) -> dict[str, object]:
