@@ -5,7 +5,7 @@ Rich is imported at first use, so that a robot's process that only plans is spar
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -57,10 +57,5 @@ def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[.
         if tenth_passed and not draw and (bar.tasks[0].elapsed or 0) > 2:
             log.info("%s: %d/%d %s", description, done, total, note)
 
-    if draw:
-        bar.start()
-    try:
+    with bar if draw else nullcontext():
         yield advance
-    finally:
-        if draw:
-            bar.stop()
