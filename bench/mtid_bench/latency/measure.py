@@ -19,7 +19,7 @@ from mtid_bench.machine import describe_machine
 from mtid_bench.timing import percentile_ms, take_turns
 from mtid_runtime.backends.onnx_sessions import usable_cores
 from mtid_runtime.bundle import Bundle
-from mtid_runtime.core.limits import check_range, check_samples
+from mtid_runtime.core.limits import check_range, check_samples, check_threads
 from mtid_runtime.core.progress import log
 from mtid_runtime.errors import InputError
 
@@ -63,7 +63,7 @@ def measure_latency(
     Each of `batches` and `samples` adds a row for every bundle and precision.
     """
     check_range("runs", runs, 1, 10**7)
-    threads = usable_cores() if threads is None else check_range("threads", threads, 1, 1024)
+    threads = usable_cores() if threads is None else check_threads(threads)
     if checkpoint is None and (peers or data):
         raise InputError("--peers and --data need the bundle's checkpoint. Add --ckpt.")
     cases = [Case(batch=check_range("batch", batch, 1, 4096)) for batch in (1, *batches)]

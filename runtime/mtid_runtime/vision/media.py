@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
+from mtid_runtime.core.arrays import NPY_MAGIC
 from mtid_runtime.core.atomic import starts_with
 from mtid_runtime.errors import InputError
 
@@ -28,7 +29,7 @@ def media_kind(path: Path) -> Literal["picture", "video", "features"]:
         return "picture"
     if suffix in VIDEO_SUFFIXES:
         return "video"
-    if suffix in (".npy", ".npz") or starts_with(b"\x93NUMPY")(path):
+    if suffix in (".npy", ".npz") or starts_with(NPY_MAGIC)(path):
         return "features"
     raise InputError(
         f"{path} is not a NumPy file (.npy), and is not named like a picture (.jpg, .png, ...) or "
