@@ -10,10 +10,10 @@ import typer
 
 from mtid.data.dataset import Dataset, load_dataset
 from mtid.data.windows import observe
+from mtid_bench.cli import print_latency, print_parity
 from mtid_bench.latency.measure import measure_latency
-from mtid_bench.latency.results import print_latency
 from mtid_bench.synthetic import write_recordings
-from mtid_runtime.cli.command import JsonFlag, new_app, run
+from mtid_runtime.cli.command import JsonFlag, new_app
 from mtid_runtime.cli.terminal import notify, print_json, print_table, say
 from mtid_runtime.core.atomic import check_output, publish, starts_with, write_bytes
 from mtid_runtime.core.text import command_line
@@ -39,7 +39,7 @@ def demo(
     """Make synthetic recordings, train, export, plan, measure, and follow a route to its end."""
     from mtid.config import DataConfig
     from mtid.training.trainer import train
-    from mtid_bench.parity import check_parity, print_parity
+    from mtid_bench.parity import check_parity
     from mtid_export.export import export_bundle
 
     data, checkpoint = out / "recordings", out / "demo.pt"
@@ -121,7 +121,3 @@ def _prepare(out: Path, data: Path) -> None:
     if not data.exists():
         with publish(data) as draft:
             write_recordings(draft)
-
-
-def main() -> None:
-    run(app)
