@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 from mtid_runtime.backends.onnx_sessions import open_session, reported
 from mtid_runtime.bundle.manifest import Tensor
 from mtid_runtime.core.arrays import Array
+from mtid_runtime.core.precisions import SMALL_GRAPH_BYTES
 
 OPSET = 17  # the newest that TensorRT 8.6 parses
 _IR_VERSION = 8
@@ -75,8 +76,9 @@ class Graph:
         if not computed:
             return dict
         model.graph.output.extend(map(helper.make_empty_tensor_value_info, computed))
-        session = open_session(model.SerializeToString())
         weights = part.contiguous().weights
+        small = sum(array.nbytes for array in weights.values()) <= SMALL_GRAPH_BYTES
+        session = open_session(model.SerializeToString(), threads=1 if small else None)
 
         def run(feed: Values) -> Values:
             with reported("run the traced graph"):
