@@ -64,7 +64,9 @@ def export_bundle(
     with sole_writer(out), publish(out) as folder:
         folder.mkdir()
         search = queries_for_search(loaded, data) if fast else None
-        queries, counts = queries_like_unseen(loaded, data)
+        queries, counts = (
+            (search.judge, search.judged_on) if search else queries_like_unseen(loaded, data)
+        )
         if ddim_steps == "auto" and counts.random:
             raise InputError(
                 "--ddim-steps auto needs real queries, and this checkpoint stores none. Add --data."
