@@ -27,26 +27,12 @@ def search_steps(
 
     The bundle's FP32 graphs make the plans, since they do under a third of PyTorch's arithmetic.
     """
-
-    def with_steps(steps: int) -> Backend:
-        manifest = dataclasses.replace(bundle.manifest, schedule=model.schedule(steps))
-        return checking_backend(Bundle(bundle.root, manifest), "fp32")
-
-    def scores(steps: int) -> Floats:
-        with with_steps(steps) as backend:
-            return answers(backend, queries).scores
-
-    full = scores(DDIM_STEPS)
-    agreement: list[float] = []
-    for steps in range(1, DDIM_STEPS + 1):
-        found = full if steps == DDIM_STEPS else scores(steps)
-        agreement.append(100 * float(plans_agree(full, found).mean()))
-        log.info("--ddim-steps %d keeps %.1f%% of the ten-step plans.", steps, agreement[-1])
-        if agreement[-1] >= min_agreement:
-            break
+    with _with_steps(bundle, model, DDIM_STEPS) as backend:
+        full = answers(backend, queries).scores
+    agreement = agreement_by_steps(bundle, model, queries, full, min_agreement)
     distinct = {}
     for steps in {len(agreement), DDIM_STEPS}:
-        with with_steps(steps) as backend:
+        with _with_steps(bundle, model, steps) as backend:
             distinct[steps] = distinct_plans(backend, queries)
     return StepSearch(
         min_agreement=min_agreement,
@@ -58,6 +44,21 @@ def search_steps(
     )
 
 
+def agreement_by_steps(
+    bundle: Bundle, model: PlannerModel, queries: Queries, full: Floats, enough: float
+) -> list[float]:
+    """With the ten-step scores `full`, in percent, for 1, 2, ... steps until it is `enough`."""
+    agreement = []
+    for steps in range(1, DDIM_STEPS):
+        with _with_steps(bundle, model, steps) as backend:
+            found = answers(backend, queries).scores
+        agreement.append(100 * float(plans_agree(full, found).mean()))
+        log.info("--ddim-steps %d keeps %.1f%% of the ten-step plans.", steps, agreement[-1])
+        if agreement[-1] >= enough:
+            return agreement
+    return [*agreement, 100.0]
+
+
 def distinct_plans(backend: Backend, queries: Queries) -> float:
     """The mean number of `alternatives` among `VARIETY_SAMPLES` samples."""
     rows = slice(None, None, max(1, len(queries.start) // _VARIETY_QUERIES))
@@ -65,3 +66,8 @@ def distinct_plans(backend: Backend, queries: Queries) -> float:
     noise = seeded_noise(0, VARIETY_SAMPLES, *queries.noise.shape[2:])
     sampled = answers(backend, Queries(start, goal, np.stack([noise] * len(start)))).scores
     return float(np.mean([len(rank_plans(plans)) for plans in best_steps(sampled)]))
+
+
+def _with_steps(bundle: Bundle, model: PlannerModel, steps: int) -> Backend:
+    manifest = dataclasses.replace(bundle.manifest, schedule=model.schedule(steps))
+    return checking_backend(Bundle(bundle.root, manifest), "fp32")

@@ -19,7 +19,7 @@ from mtid_bench.parity import check_parity
 from mtid_export import fast
 from mtid_export.engines.build import build_engines
 from mtid_export.export import export_bundle
-from mtid_export.fast import selection
+from mtid_export.fast import descent, selection
 from mtid_export.fast.summary import summary_rows
 from mtid_export.queries import queries_for_search
 from mtid_export.verification import least_explained
@@ -226,6 +226,15 @@ def test_given_steps_are_kept_in_a_model_with_changed_layers(
     nodes = bundle.graph_path("denoise", "fp16").read_bytes()
     assert b".gate:" not in nodes and b"unet.output:" in nodes
     assert check_parity(bundle, path, data=recordings).result.passed
+
+
+def test_the_steps_alone_never_spend_the_budget(checkpoint, tmp_path, monkeypatch):
+    """Every cut comes after the steps, so too few of them would rule out all the rest."""
+    monkeypatch.setattr(fast, "agreement_by_steps", lambda *_: [80, 90, 95, 99.5])
+    monkeypatch.setattr(descent._Descent, "survey", lambda *_, **__: [])
+    save_checkpoint(checkpoint, tmp_path / "m.pt")
+    bundle = export_bundle(tmp_path / "m.pt", fast=True, precisions=["fp32"], min_agreement=0)
+    assert bundle.manifest.ddim_steps == 4
 
 
 def test_steps_that_break_the_budget_are_refused(tmp_path):

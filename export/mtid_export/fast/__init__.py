@@ -24,7 +24,7 @@ from mtid_export.fast.variant import Variant
 from mtid_export.precision.lowering import Kept
 from mtid_export.queries import MIN_PLANS, SearchQueries
 from mtid_export.speed import plan_ms
-from mtid_export.step_search import VARIETY_SAMPLES, distinct_plans
+from mtid_export.step_search import VARIETY_SAMPLES, agreement_by_steps, distinct_plans
 from mtid_export.verification import (
     answers,
     checking_backend,
@@ -40,6 +40,7 @@ MIN_AGREEMENT = 98.0
 # The share of the budget that the search may spend, at first and after each miss. It never has it
 # all, since the best of many candidates does better on the search's queries than on others.
 _SHARES = (0.7, 0.45, 0.2, 0.0)
+_STEPS_SHARE = _SHARES[1]  # the most for fewer steps alone, so that they outlast a back-off
 
 
 class Wishes(NamedTuple):
@@ -103,10 +104,15 @@ class _Search:
             (wishes.ddim_steps or DDIM_STEPS) if stepped else 1,
         )
         width = 1 if not wishes.precisions or set(wishes.precisions) & set(INTEGER) else 4
-        free_steps = stepped and wishes.ddim_steps is None
-        self._path = descend(
-            start, rehearsal, queries.fit, wishes.budget, lambda _: width, free_steps
-        )
+        fewest = start.steps
+        if stepped and wishes.ddim_steps is None:
+            # Fewer steps upset a few queries a lot, which only a count over all of them shows.
+            enough = 100 * (1 - _STEPS_SHARE * wishes.budget)
+            full = expected.scores
+            fewest = len(
+                agreement_by_steps(exact.bundle, exact.model, queries.search, full, enough)
+            )
+        self._path = descend(start, rehearsal, queries.fit, wishes.budget, lambda _: width, fewest)
         self._selection = Selection(exact, self._path, queries, expected)
 
     def run(self) -> Manifest | None:

@@ -9,7 +9,6 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from mtid.models.base import DDIM_STEPS
 from mtid_export.fast.branches import branch_cuts
 from mtid_export.fast.linear import join_linear
 from mtid_export.fast.ranks import RankCuts
@@ -26,16 +25,20 @@ _LEAST_SAVING = 0.003  # of a plan's cost; the rest is not worth a trial
 
 
 def descend(
-    start: Variant, rehearsal: Rehearsal, fit: Queries, budget: float, width: Width, steps: bool
+    start: Variant,
+    rehearsal: Rehearsal,
+    fit: Queries,
+    budget: float,
+    width: Width,
+    fewest_steps: int,
 ) -> list[Variant]:
-    """Ever cheaper variants, from `start` to well past the `budget`, a share of the plans.
-
-    With `steps`, their number may fall too.
-    """
+    """Ever cheaper variants, from `start` to well past the `budget`, a share of the plans."""
     descent = _Descent(start, rehearsal, fit, max(budget, _LEAST_BUDGET), width)
-    fewer = [Cut(("steps", n), partial(_with_steps, n)) for n in range(1, DDIM_STEPS) if steps]
+    fewer = [Cut(("steps", n), partial(_with_steps, n)) for n in range(fewest_steps, start.steps)]
     with progress("Cutting the model down", len(_PRICES)) as advance:
         descent.make_all([[cut] for cut in fewer], _STEPS_PRICE)
+        between = range(start.steps - 1, descent.path[-1].steps, -1)  # to back off to
+        descent.path[1:-1] = [dataclasses.replace(start, steps=steps) for steps in between]
         for price in _PRICES:
             if not descent.spent:
                 # Layers are narrowed once the branches that cost nothing have gone.

@@ -14,7 +14,7 @@ def summary_rows(manifest: Manifest) -> list[tuple[str, str, str]]:
     dropped = [(name, "") for name in _numbers_joined(fast.dropped)] or [("none", "")]
     rows = [("" if index else "Dropped", *row) for index, row in enumerate(dropped)]
     ranks = sorted(rank for _, rank in fast.narrowed)
-    narrowed = f"{len(ranks)}, to ranks of {ranks[0]} to {ranks[-1]}" if ranks else "none"
+    narrowed = f"{len(ranks)}, to a rank of at most {ranks[-1]}" if ranks else "none"
     rows.append(("Layers narrowed", narrowed, ""))
     if manifest.schedule:
         rows.append(("DDIM steps", str(manifest.ddim_steps), str(len(fast.untouched_times))))
