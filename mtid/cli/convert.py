@@ -89,7 +89,7 @@ def _print_labels(out: Path, as_json: bool) -> None:
         waiting = [Skipped(video.name, "no feature file yet") for video in catalog.videos]
         print_json(summary(catalog, counts, waiting))
         return
-    print_names(catalog, counts)
+    print_names(catalog, counts, catalog.videos)
     say(f"Videos: {len(catalog.videos)}, without features so far, so there are no windows. Next:")
     if description_files(out) and catalog.encoder is None:  # a rate of the user's own features
         say(f"  Copy each <video>.npy into {features_path(out)}.")

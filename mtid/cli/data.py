@@ -10,7 +10,7 @@ import typer
 
 from mtid.cli.options import Horizon, Settings, Window, print_skipped, settings_from
 from mtid.config import DataConfig
-from mtid.data.catalog import Catalog, Skipped
+from mtid.data.catalog import Catalog, Skipped, Video
 from mtid.data.dataset import Dataset, SkippedWarning, load_dataset
 from mtid.data.windows import save_windows
 from mtid.labels.reader import Split
@@ -55,11 +55,17 @@ def read_all(folder: Path, horizon: int, config: DataConfig) -> Dataset:
 def print_dataset(dataset: Dataset, horizon: int, as_json: bool) -> None:
     counts = dataset.step_counts.tolist()
     windows = {name: len(w) for name, w in dataset.windows.items() if name != "val" or len(w)}
+    usable = [video for videos in dataset.usable.values() for video in videos]
+    model_labelled = _model_labelled(usable)
     if as_json:
-        found = {"split": dataset.split_source, "observation_dim": dataset.observation_dim}
-        print_json(summary(dataset.catalog, counts, dataset.skipped) | found | {"windows": windows})
+        found: dict[str, object] = {
+            "split": dataset.split_source,
+            "observation_dim": dataset.observation_dim,
+        }
+        found |= {"windows": windows, "model_labelled": model_labelled}
+        print_json(summary(dataset.catalog, counts, dataset.skipped) | found)
         return
-    print_names(dataset.catalog, counts)
+    print_names(dataset.catalog, counts, usable)
     say(f"Observations: {dataset.observation_dim} values, window setting {dataset.window}.")
     say(f"Windows at T={horizon}: {', '.join(f'{n} {name}' for name, n in windows.items())}.")
     print_skipped(dataset.skipped)
@@ -78,10 +84,12 @@ def summary(catalog: Catalog, counts: Sequence[int], skipped: list[Skipped]) -> 
         "task_names": catalog.tasks,
         "step_names": catalog.steps,
         "step_counts": counts,
+        "model_labelled": _model_labelled(catalog.videos),
     }
 
 
-def print_names(catalog: Catalog, counts: Sequence[int]) -> None:
+def print_names(catalog: Catalog, counts: Sequence[int], videos: Sequence[Video]) -> None:
+    """`counts` says how often each step occurs in `videos`."""
     more = "; ..." if catalog.tasks[_LISTED_TASKS:] else ""
     say(f"Tasks ({len(catalog.tasks)}): {'; '.join(catalog.tasks[:_LISTED_TASKS])}{more}")
     steps = list(zip(counts, catalog.steps, strict=True))
@@ -92,3 +100,22 @@ def print_names(catalog: Catalog, counts: Sequence[int]) -> None:
         say(f"Steps ({len(steps)}), and how often each occurs:")
     for count, name in steps:
         say(f"{count:7}  {name}")
+    if (by_model := _model_labelled(videos))["steps"]:
+        say(
+            f"Model-labelled: {by_model['steps']} of {sum(counts)} steps, in {by_model['videos']} "
+            f"of {len(videos)} videos."
+        )
+    if by_model["test_videos"]:
+        say(
+            f"The test split has model-labelled steps in {by_model['test_videos']} of its videos, "
+            "so a score on it is partly agreement with that model. Give those the split train."
+        )
+
+
+def _model_labelled(videos: Sequence[Video]) -> dict[str, int]:
+    marked = [video for video in videos if video.model_labelled]
+    return {
+        "steps": sum(video.model_labelled for video in marked),
+        "videos": len(marked),
+        "test_videos": sum(video.split == "test" for video in marked),
+    }

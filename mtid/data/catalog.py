@@ -34,12 +34,16 @@ class Skipped:
 
 @dataclass(frozen=True)
 class Video:
-    """`read` returns the features, (seconds, width), and the steps, or raises UnusableVideo."""
+    """`read` returns the features, (seconds, width), and the steps, or raises UnusableVideo.
+
+    `model_labelled` is how many of its steps a model labelled.
+    """
 
     name: str
     task: int
     split: Split | None
     read: Callable[[], tuple[Floats, list[Step]]]
+    model_labelled: int = 0
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,9 @@ from mtid.labels.times import Unit
 from mtid_runtime.errors import InputError, MtidWarning
 
 Split = Literal["train", "val", "test"]
-COLUMNS = ("video", "task", "step", "start", "end", "split")
+COLUMNS = ("video", "task", "step", "start", "end", "split", "labelled_by")
+OPTIONAL_COLUMNS = ("task", "split", "labelled_by")
+MODEL = "model"  # under labelled_by, it marks a model-labelled step
 ONLY_TASK = "task"
 MIN_FPS, MAX_FPS = 0.01, 10_000
 
@@ -28,6 +30,11 @@ class Row:
     start: float
     end: float
     split: Split | None = None
+    labelled_by: str = ""  # MODEL, or any other text, such as a person's name
+
+    @property
+    def is_model_labelled(self) -> bool:
+        return self.labelled_by.casefold() == MODEL
 
     @property
     def where(self) -> str:

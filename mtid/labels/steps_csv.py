@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mtid.labels.names import KnownVideos
-from mtid.labels.reader import COLUMNS, Format, Labels, Options, Row, Split, warn
+from mtid.labels.reader import COLUMNS, OPTIONAL_COLUMNS, Format, Labels, Options, Row, Split, warn
 from mtid.labels.tables import TABLE_SUFFIXES, Table, csv_bytes, read_table
 from mtid.labels.times import (
     Unit,
@@ -27,8 +27,9 @@ _TITLES_LIKE = {
     "task": ("task", "task_name", "activity", "recipe", "procedure", "category"),
     "split": ("split", "subset", "fold", "partition", "is_train", "is_test", "train/test"),
 }
+_ALWAYS_WRITTEN = COLUMNS[:5]
 _ADVICE = (
-    "The header must name video, step, start and end, and may name task and split. "
+    "The header must name video, step, start and end, and may name task, split and labelled_by. "
     "`mtid convert` reads other names with --column, as in --column step=narration."
 )
 
@@ -36,13 +37,13 @@ _ADVICE = (
 def read_steps(path: Path, options: Options) -> Labels:
     """With `options.column`, for other titles than ours, bare numbers are not taken for seconds."""
     titles, fps = {name: options.column.get(name, name) for name in COLUMNS}, options.fps
-    optional = {"task", "split"} - set(options.column)
+    optional = set(OPTIONAL_COLUMNS) - set(options.column)
     table = read_table(path, titles, optional, _ADVICE, options.sheet)
     warn_of_unused_columns(path, table)
     start_unit, end_unit = (_unit(path, table, column, options) for column in ("start", "end"))
     marks = decimal_marks(time for _, cells in table.records for time in cells[3:5])
     rows, unfilled = [], []
-    for line, (video, task, step, start, end, split) in table.records:
+    for line, (video, task, step, start, end, split, by) in table.records:
         if video and not (step or start or end):
             unfilled.append(video)
             continue
@@ -53,7 +54,9 @@ def read_steps(path: Path, options: Options) -> Labels:
             times = parse_time(start, marks, start_unit, fps), parse_time(end, marks, end_unit, fps)
             if times[1] < times[0]:
                 raise ValueError(f"the step ends at {end}, before it starts at {start}")
-            rows.append(Row(path, f"line {line}", video, task, step, *times, parse_split(split)))
+            rows.append(
+                Row(path, f"line {line}", video, task, step, *times, parse_split(split), by)
+            )
         except ValueError as error:
             raise DataError(f"{path}, line {line}: {error}.") from None
     if not marks and start_unit == end_unit == "seconds":
@@ -89,19 +92,20 @@ def warn_of_unused_columns(path: Path, table: Table) -> None:
 
 
 def steps_file(rows: list[Row]) -> bytes:
-    columns = COLUMNS if any(row.split for row in rows) else COLUMNS[:-1]
+    """A `steps.csv`. It has `split` and `labelled_by` only if some row does."""
+    columns = [c for c in COLUMNS if c in _ALWAYS_WRITTEN or any(getattr(row, c) for row in rows)]
     return csv_bytes([columns, *([getattr(row, column) for column in columns] for row in rows)])
 
 
 def template(videos: Iterable[str]) -> bytes:
     """A `steps.csv` with an empty row for each video."""
-    return csv_bytes([COLUMNS[:-1], *([video, "", "", "", ""] for video in videos)])
+    return csv_bytes([_ALWAYS_WRITTEN, *([video, "", "", "", ""] for video in videos)])
 
 
 def is_template(path: Path) -> bool:
     """Whether a `steps.csv` names videos and nothing more."""
     try:
-        table = read_table(path, {name: name for name in COLUMNS}, ("task", "split"), "")
+        table = read_table(path, {name: name for name in COLUMNS}, OPTIONAL_COLUMNS, "")
     except DataError:
         return False
     filled = any(table.unused.values()) or any(any(cells[1:]) for _, cells in table.records)

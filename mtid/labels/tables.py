@@ -26,6 +26,7 @@ _TITLE_LINES = 50
 _SAMPLE_VALUES = 10
 _SECONDS = re.compile(r"\s*[(\[](?:s|sec|seconds|mm:ss)[)\]]$")
 _OTHER_UNIT = re.compile(r"\s*[(\[](?:secs|ms|msec|milliseconds|frames?|h+:mm:ss|m:ss)[)\]]$")
+_LABELLED_BY = re.compile(r"^labell?ed[ _-]?by$")
 _TIME_LIKE = re.compile(r"\W*\d[\W\d]*(?:s|secs?|seconds?)?", re.IGNORECASE)
 
 Lines = Iterator[tuple[int, list[str]]]
@@ -154,7 +155,7 @@ class _Header:
 
 
 def _column_name(cell: str) -> str:
-    return _SECONDS.sub("", clean_name(cell).lower())
+    return _LABELLED_BY.sub("labelled_by", _SECONDS.sub("", clean_name(cell).lower()))
 
 
 def _is_title(cell: str, name: str) -> bool:

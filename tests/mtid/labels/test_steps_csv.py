@@ -157,3 +157,14 @@ def test_an_unclosed_quote_is_told_from_a_note_of_several_lines(tmp_path, ending
     with pytest.raises(DataError, match="line 2: a quotation mark is not closed"):
         rows('"too dark')
     assert rows('"salt, 2 eggs, oil\nthen mix, wait, serve"') == ["cut", "stir"]
+
+
+@pytest.mark.parametrize("title", ["labelled_by", "Labeled by"])
+def test_who_labelled_a_row_survives_conversion(tmp_path, cli, title):
+    marks = ["model", "Model", "Ada", "", "", ""]
+    lines = [f"{row},{by}" for row, by in zip([HEADER, *ROWS], [title, *marks], strict=True)]
+    source = write_dataset(tmp_path / "in", "\n".join(lines), seconds=80)
+    cli("mtid", "convert", source / "steps.csv", "--features", source, "--out", tmp_path / "out")
+    rows = read_steps(tmp_path / "out/steps.csv", Options()).rows
+    assert [row.labelled_by for row in rows] == marks
+    assert [row.is_model_labelled for row in rows] == [True] * 2 + [False] * 4
