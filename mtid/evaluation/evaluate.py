@@ -132,18 +132,22 @@ def evaluate(
     baselines = {"random": summarise("Random", guesses, test)}
     if len(train):
         baselines["retrieval"] = summarise("Retrieval", retrieved_plans(train, test), test)
-    for name, other in others.items():
-        baselines[name], _ = _sample(name, other, test, seed, samples, ddim_steps)
 
+    def planned(name: str, planner: PlannerModel, routes: Routes | None) -> tuple[Result, Plans]:
+        if planner.guide is None or planner.graphs():
+            return _sample(name, planner, test, seed, samples, ddim_steps)
+        # With no network of its own, its plans are the guide's. Their task is the best route's,
+        # which weighs the order of steps too, and so need not be the one with the highest logit.
+        plans = (routes or _route(planner.guide, test)).plans
+        return _summarise_alike(name, plans, test, samples, len(problem.steps)), plans
+
+    for name, other in others.items():
+        baselines[name], _ = planned(name, other, None)
     routes = None if model.guide is None else _route(model.guide, test)
-    guide = routes and _summarise_plans("Guide", routes.plans, test)
-    if routes and not model.graphs():  # with no network of its own, its plans are the guide's
-        plans = routes.plans
-        result = guide = _summarise_plans(str(checkpoint), plans, test)
-        if samples > 1:
-            result = guide = _sample(str(checkpoint), model, test, seed, samples, ddim_steps)[0]
-    else:
-        result, plans = _sample(str(checkpoint), model, test, seed, samples, ddim_steps)
+    result, plans = planned(str(checkpoint), model, routes)
+    guide = routes and (
+        result if plans is routes.plans else _summarise_plans("Guide", routes.plans, test)
+    )
     order = None if model.guide is None else model.guide.knowledge.sequences
     predictions = Predictions(dataset, problem, plans, routes, order)
     return Evaluation(
@@ -181,6 +185,21 @@ def _sub_chain(source: str, plans: Ints, test: Windows, chain: list[int]) -> dic
 def _summarise_plans(name: str, plans: Plans, test: Windows) -> Result:
     accuracy = None if plans.tasks is None else 100 * float(np.mean(plans.tasks == test.task))
     return dataclasses.replace(summarise(name, plans.steps, test), task_accuracy=accuracy)
+
+
+def _summarise_alike(name: str, plans: Plans, test: Windows, samples: int, steps: int) -> Result:
+    """For a planner all of whose samples are the same."""
+    result = _summarise_plans(name, plans, test)
+    if samples == 1:
+        return result
+    references = References(test.steps, steps)
+    sampled = (np.broadcast_to(plan, (samples, len(plan))) for plan in plans.steps)
+    return _with_uncertainty(result, list(map(references.measure, test.steps, sampled)))
+
+
+def _with_uncertainty(result: Result, measures: list[Uncertainty]) -> Result:
+    means = Uncertainty(*np.mean(measures, axis=0).tolist())
+    return dataclasses.replace(result, uncertainty=means._asdict())
 
 
 def _parts(test: Windows, size: int, description: str) -> Iterator[Windows]:
@@ -226,7 +245,4 @@ def _sample(
         own = np.concatenate(decoded)
         for index, chain in enumerate(sub_chain_positions(model.problem.horizon)):
             result.sub_chains.append(_sub_chain("decoder", own[:, index], test, chain))
-    if measures:
-        means = Uncertainty(*np.mean(measures, axis=0).tolist())
-        result = dataclasses.replace(result, uncertainty=means._asdict())
-    return result, plans
+    return _with_uncertainty(result, measures) if measures else result, plans

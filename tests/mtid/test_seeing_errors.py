@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from mtid.evaluation.metrics import calibration
 from mtid.evaluation.predictions import Plans, Predictions
 from mtid.evaluation.report import breakdown
 from mtid.evaluation.report.order import END, START, task_order
+from mtid.guide.model import Guide
 from mtid.models.base import UNRECORDED
 from mtid.training.trainer import train
 from tests.factories import QUICK_TRAINING, copy_of
@@ -176,6 +178,22 @@ def test_a_guide_alone_has_one_row_and_the_same_routes(run_eval, guide_alone, tm
     alone = run_eval("--closed-loop", "--report", tmp_path / "r.html", ckpt=guide_alone).out
     assert alone.count("[") == 3 * 3 and "done alone" in alone  # itself and two baselines
     assert Page(tmp_path / "r.html").texts.count("Planner") == 1  # the heading, and no lane
+
+
+@pytest.mark.parametrize("samples", [1, 3])
+def test_a_checkpoint_compared_with_itself_has_one_task_accuracy(
+    guide_alone, data, monkeypatch, samples
+):
+    """A plan's task is its route's, also where the logits favour another."""
+    plan = Guide.plan
+
+    def with_other_logits(*arguments):
+        return [replace(p, task_logits=-p.task_logits) for p in plan(*arguments)]
+
+    monkeypatch.setattr(Guide, "plan", with_other_logits)
+    found = evaluate(guide_alone, data, compare=[guide_alone], samples=samples)
+    assert found.baselines[str(guide_alone)] == found.model
+    assert found.model.task_accuracy > 90 and (found.model.uncertainty is None) == (samples == 1)
 
 
 def test_without_a_guide_all_but_the_closed_loop_works(run_eval, barely_trained, tmp_path):
