@@ -42,9 +42,16 @@ def check_heads(width: int, heads: int) -> None:
         raise ValueError(f"heads must divide the width of {width}, which {heads} does not")
 
 
+def default_window(dataset: str) -> WindowSetting:
+    """A robot sees only the seconds before it acts. The benchmarks keep the papers' setting."""
+    return "before" if dataset == "recordings" else "pdpp"
+
+
 @dataclass(frozen=True)
 class DataConfig(Record):
-    window: WindowSetting = setting("pdpp", "Which seconds are observed")
+    """How a dataset is read. Without a `window`, that is the default of the dataset's kind."""
+
+    window: WindowSetting | None = None
     standardise: bool = setting(False, "Centre each column, and divide by one deviation")
     split_seed: int = setting(0, "Seed of the holdout, and of the split if the dataset has none")
     holdout: float = setting(0.0, "Share of training videos to use as the test split", ge=0, lt=1)
@@ -53,6 +60,13 @@ class DataConfig(Record):
     )
     crosstask_steps: Literal[105, 133] = setting(105, "105 if tasks share steps of one name")
     crosstask_features: Literal["auto", "s3d", "original"] = setting("auto", "Which ones to read")
+
+
+@dataclass(frozen=True)
+class ModelDataConfig(DataConfig):
+    """A model has one window, whatever data it meets later."""
+
+    window: WindowSetting = setting("before", "Which seconds are observed")
 
 
 @dataclass(frozen=True)
@@ -109,7 +123,7 @@ class RunConfig(Record):
 @dataclass(frozen=True)
 class Config(Record):
     model: str = "mtid"
-    data: DataConfig = DataConfig()
+    data: ModelDataConfig = ModelDataConfig()
     loss: LossConfig = LossConfig()
     train: StageConfig = StageConfig()
     guide: GuideConfig = GuideConfig()

@@ -159,6 +159,7 @@ def _infer(
     first = "embedding.weight" if transformer else "fc1.weight"
     width = classifier.shape(first, 1)
     sizes: dict[str, object] = {
+        "data.window": "pdpp",  # the authors' code cuts it so, whatever the dataset
         "classifier.kind": "transformer" if transformer else "mlp",
         "diffusion.steps": planner.shape("betas"),
         "diffusion.mask_training_noise": False,

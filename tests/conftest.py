@@ -130,10 +130,12 @@ def recordings(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def trained(recordings, made_once):
-    """A checkpoint that has learnt `recordings`."""
+    """A checkpoint that has learnt `recordings`. Its window shows which free step comes first."""
 
     def fill(folder):
-        train(recordings, 3, folder / "my model.pt", preset="tiny")
+        train(
+            recordings, 3, folder / "my model.pt", preset="tiny", settings={"data.window": "pdpp"}
+        )
 
     return made_once("trained", fill) / "my model.pt"
 

@@ -37,7 +37,7 @@ def demo(
     as_json: JsonFlag = False,
 ) -> None:
     """Make synthetic recordings, train, export, plan, measure, and follow a route to its end."""
-    from mtid.config import DataConfig
+    from mtid.checkpoint import load_model
     from mtid.training.trainer import train
     from mtid_bench.parity import check_parity
     from mtid_export.export import export_bundle
@@ -48,7 +48,7 @@ def demo(
     train(data, 3, checkpoint, preset="tiny", resume=(out / "demo.pt.resume").exists())
     bundle = export_bundle(checkpoint)
 
-    dataset = load_dataset(data, 3, DataConfig(), ["test"])
+    dataset = load_dataset(data, 3, load_model(checkpoint).config.data, ["test"])
     test, catalog = dataset.require("test"), dataset.catalog
     ends = {"start": test.start[0], "goal": test.goal[0]}
     for name, observation in ends.items():

@@ -17,6 +17,7 @@ from mtid.cli.options import (
     Window,
     settings_from,
 )
+from mtid.config import WindowSetting
 from mtid.data.catalog import DatasetKind
 from mtid.models.registry import KINDS, default_preset, own_keys, preset_config
 from mtid_runtime.cli.command import JsonFlag
@@ -99,7 +100,10 @@ def import_command(
     data: Annotated[Path, typer.Option(help="The dataset, for its names; no features needed.")],
     horizon: Annotated[int, typer.Option(help="The horizon that it was trained for.")],
     out: Out,
-    window: Window = None,
+    window: Annotated[
+        WindowSetting | None,
+        typer.Option(help="The window that it was trained with. Default: pdpp, the authors' own."),
+    ] = None,
     assignments: Settings = None,
     as_json: JsonFlag = False,
 ) -> None:

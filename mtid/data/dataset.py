@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mtid.config import DataConfig, WindowSetting
+from mtid.config import DataConfig, WindowSetting, default_window
 from mtid.data.catalog import Catalog, Skipped, Step, UnusableVideo, Video, set_aside
 from mtid.data.layouts import DataSource, read_catalog
 from mtid.data.plausibility import TransposedWarning
@@ -134,6 +134,7 @@ def read_windows(
         raise DataError(
             f"{catalog.root} has no video in the {' or '.join(splits)} split ({split_source})."
         )
+    window = config.window or default_window(catalog.kind)
     collectors = {split: WindowCollector(horizon) for split in splits}
     skipped, widths = list(catalog.skipped), dict[int, str]()
     usable: dict[Split, list[Video]] = {split: [] for split in splits}
@@ -143,7 +144,7 @@ def read_windows(
             try:
                 features, steps = video.read()
                 padded = _usable_steps(catalog, steps, horizon)
-                windows = cut_windows(features, padded, horizon, config.window, video.task, index)
+                windows = cut_windows(features, padded, horizon, window, video.task, index)
             except UnusableVideo as reason:
                 skipped.append(Skipped(video.name, str(reason)))
             else:
@@ -168,7 +169,7 @@ def read_windows(
         videos=tuple(video.name for video in videos),
         skipped=skipped,
         split_source=split_source,
-        window=config.window,
+        window=window,
         usable=usable,
         fingerprints=fingerprints,
         task_ids=np.arange(len(catalog.tasks)),

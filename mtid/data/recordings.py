@@ -112,7 +112,9 @@ def catalog_of(
         split = check_video(name, own, has_split)
         annotation = [Step(steps[row.step], row.start, row.end) for row in own]
         annotation.sort(key=lambda step: (step.start, step.end, step.id))
-        videos.append(Video(name, tasks[own[0].task], split, partial(read, name, annotation)))
+        by_model = sum(row.is_model_labelled for row in own)
+        task = tasks[own[0].task]
+        videos.append(Video(name, task, split, partial(read, name, annotation), by_model))
     respelt = {loose_name(name) for name in files if name not in features.named}
     unlabelled = sorted(name for name in empty if loose_name(name) not in respelt)
     slips = cache(partial(label_doubts, by_video.values()))  # after any limit is checked

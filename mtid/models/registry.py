@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any, get_args
 
-from mtid.config import Config
+from mtid.config import Config, default_window
 from mtid.models import diffusion, skip_plan
 from mtid.models.kind import Kind, PresetName
 from mtid.problem import Problem
@@ -74,7 +74,8 @@ def preset_config(
     wanted, own = (preset, dataset, vocabulary_size), own_keys(model)
     presets = (kind.preset(*wanted) for kind in reversed(KINDS.values()))
     unused = {key: value for values in presets for key, value in values.items() if key not in own}
-    return default_config(model, {**unused, **kind_of(model).preset(*wanted), **(settings or {})})
+    chosen = {**unused, "data.window": default_window(dataset), **kind_of(model).preset(*wanted)}
+    return default_config(model, {**chosen, **(settings or {})})
 
 
 @cache

@@ -118,11 +118,12 @@ def _configure(
 
 
 def _as_begun(config: Config, settings: Mapping[str, object], identity: dict[str, Any]) -> Config:
-    """Settings that did not exist when a run began keep their defaults, whatever the preset."""
+    """A run keeps its window. Settings newer than it keep their defaults, whatever the preset."""
     defaults = default_config(config.model).settings()
     newer = {key: defaults[key] for key in _identifying(config) if key not in identity}
     identity.update(newer)
-    return config.updated({key: value for key, value in newer.items() if key not in settings})
+    kept = newer | {"data.window": identity["data.window"]}
+    return config.updated({key: value for key, value in kept.items() if key not in settings})
 
 
 def _identifying(config: Config) -> list[str]:

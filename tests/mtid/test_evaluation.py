@@ -72,7 +72,8 @@ def test_retrieval_finds_the_nearest_window_across_blocks():
     ("name", "expected"), [("salads", [31.4, 53.9, 57.8]), ("gtea", [51.7, 63.3, 70.6])]
 )
 def test_retrieval_on_real_features(shared, name, expected):
-    train_windows, test = load_dataset(shared / "data" / name, 3, DataConfig()).windows.values()
+    dataset = load_dataset(shared / "data" / name, 3, DataConfig("pdpp"))
+    train_windows, test = dataset.windows.values()
     scores = score(retrieved_plans(train_windows, test), test.steps)
     assert list(vars(scores).values()) == pytest.approx(expected, abs=0.05)
 

@@ -205,3 +205,16 @@ def test_changed_data_is_named_with_a_way_to_keep_the_weights(first, tmp_path):
     with pytest.raises(TrainingError, match=r"training data has changed.*--init"):
         train(data, 4, out, model="pdpp", preset="tiny", settings=settings, resume=True)
     assert train(data, 4, tmp_path / "new.pt", init=resume, train_steps=1).inherited.kept_weights
+
+
+@pytest.mark.parametrize("window", [None, "pdpp"])
+def test_recordings_get_the_before_window_and_a_run_keeps_its_own(window, tmp_path):
+    data, out = recorded(tmp_path, {"a": "pqrsp", "b": "qprsq"}), tmp_path / "m.pt"
+    options = {"model": "skip-plan", "preset": "tiny", "settings": QUICK_TRAINING}
+    chosen = {"settings": QUICK_TRAINING | {"data.window": window}} if window else {}
+    train(data, 3, out, train_steps=1, **options | chosen)
+    train(data, 3, out, train_steps=2, resume=True, **options)
+    train(data, 3, tmp_path / "tuned.pt", init=out, train_steps=1)
+    add_guide(out, data, tmp_path / "guided.pt")
+    for name in ("m.pt", "tuned.pt", "guided.pt"):
+        assert load_model(tmp_path / name).config.data.window == (window or "before")

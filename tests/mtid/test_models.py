@@ -165,7 +165,9 @@ def test_every_setting_has_a_meaning_and_a_config_can_be_pickled(cli):
     listed = cli("mtid", "settings", "--dataset", "recordings")
     assert "The small preset" in listed.err
     assert re.search(r"(?m)^unet.width=128 +Base .* \(at most 16,384\)\.$", listed.out)
-    assert re.search(r"(?m)^data.window=pdpp +Which .* \(pdpp, kepp, before\)\.$", listed.out)
+    assert re.search(r"(?m)^data.window=before +Which .* \(pdpp, kepp, before\)\.$", listed.out)
     assert cli("mtid", "settings", "--json").json["unet.width"] == 256
+    for dataset in ("crosstask", "coin", "niv"):
+        assert cli("mtid", "settings", "--dataset", dataset, "--json").json["data.window"] == "pdpp"
     config = default_config("pdpp", {"unet.width": 8})
     assert pickle.loads(pickle.dumps(config)) == config

@@ -132,9 +132,9 @@ def test_an_incomplete_record_is_named(run_eval, barely_trained, tmp_path, recor
 
 
 def test_another_window_is_named(run_eval, guide_alone):
-    other = ("--set", "data.window=before")
-    assert "pdpp window and is evaluated with before" in run_eval(*other).err
-    assert run_eval(*other, "--compare", guide_alone).refused("its window is pdpp, not before")
+    other = ("--set", "data.window=pdpp")
+    assert "before window and is evaluated with pdpp" in run_eval(*other).err
+    assert run_eval(*other, "--compare", guide_alone).refused("its window is before, not pdpp")
 
 
 def test_the_predictions_give_the_scores_that_are_printed(run_eval, barely_trained, data, tmp_path):

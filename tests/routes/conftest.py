@@ -26,7 +26,7 @@ class Take:
 def kitchen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kitchen") / "recordings"
     write_recordings(folder, videos_per_task=10, width=32)
-    return load_dataset(folder, 3, DataConfig())
+    return load_dataset(folder, 3, DataConfig("pdpp"))  # so that a view tells the next step
 
 
 @pytest.fixture(scope="session")
@@ -34,7 +34,8 @@ def guide_file(kitchen, made_once):
     """With its bundle beside it."""
 
     def fill(folder):
-        train(kitchen.catalog.root, 3, folder / "guide.pt", model="guide")
+        settings = {"data.window": kitchen.window}
+        train(kitchen.catalog.root, 3, folder / "guide.pt", model="guide", settings=settings)
         export_bundle(folder / "guide.pt")
 
     return made_once("kitchen guide", fill) / "guide.pt"

@@ -30,7 +30,7 @@ def with_features(kitchen, folder, change, splits=("train", "test")):
     for video in (video for split in splits for video in kitchen.usable[split]):
         path = root / "features" / f"{video.name}.npy"
         np.save(path, change(np.load(path)))
-    return load_dataset(root, 3, DataConfig())
+    return load_dataset(root, 3, DataConfig(kitchen.window))
 
 
 def test_a_fit_repeats_and_never_sees_the_test_split(kitchen, guide, tmp_path):

@@ -138,7 +138,7 @@ def test_a_validation_split(tmp_path, cli):
 
 
 def test_videos_are_read_again_with_the_windows_ids(recordings):
-    dataset = load_dataset(recordings, 3, DataConfig(), ["val", "test"])
+    dataset = load_dataset(recordings, 3, DataConfig("pdpp"), ["val", "test"])
     dataset = dataset.renumbered(dataset.task_ids[::-1], dataset.step_ids + 5)
     assert not list(dataset.read_videos("val"))
     test, videos = dataset.windows["test"], list(dataset.read_videos("test"))
