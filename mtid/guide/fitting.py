@@ -5,7 +5,7 @@ learnt from evidence as poor as that of a new video. The guide itself then uses 
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -19,7 +19,9 @@ from mtid.guide.model import Guide, Heads
 from mtid.guide.prototypes import fit_prototypes, name_likeness
 from mtid.guide.regression import Regression
 from mtid.guide.weighing import HeldOut, fit_weights
+from mtid_runtime.bundle.graph_learning import learn_graphs
 from mtid_runtime.bundle.knowledge import Knowledge
+from mtid_runtime.bundle.task_graph import TaskGraph
 from mtid_runtime.core.arrays import Ints
 from mtid_runtime.routing.evidence import FAMILIARITY_WIDTH, Evidence
 from mtid_runtime.routing.order import Order
@@ -40,10 +42,12 @@ def fit_guide(
     config: GuideConfig,
     seed: int = 0,
     names: tuple[tuple[str, ...], tuple[str, ...]] | None = None,
+    given: Mapping[int, TaskGraph] | None = None,
 ) -> Guide:
     """Reads only the training split. The same data, settings and seed give the same guide.
 
     `names` are the tasks and the steps, for a dataset that was renumbered to a model's ids.
+    `given` has graphs by task id. The other tasks' are learnt.
     """
     stream = np.random.RandomState(divmod(seed, 2**32))
     tasks, steps = names or (dataset.catalog.tasks, dataset.catalog.steps)
@@ -71,7 +75,8 @@ def fit_guide(
     examined = _examined(videos, folds, stream)
     for fold in np.unique(folds[examined]).tolist():
         others = [videos[index] for index in np.flatnonzero(folds != fold)]
-        order = Order(_sequences(others, len(tasks)), len(steps))
+        sequences = _sequences(others, len(tasks))
+        order = Order(sequences, len(steps), learn_graphs(sequences, given))
         readout = regression.readout(fold, torch.from_numpy(folds[owners[picked]] != fold))
         heads = fit_heads(others, readout)
         held_out += [_hold_out(videos[i], order, heads) for i in examined[folds[examined] == fold]]
@@ -79,10 +84,12 @@ def fit_guide(
 
     scale = float(np.sqrt(np.square(dataset.require("train").spread(256).start).mean()))
     noise = scale * torch.tensor(stream.standard_normal((512, dataset.observation_dim))).float()
+    sequences = _sequences(videos, len(tasks))
     knowledge = Knowledge(
         tasks,
         steps,
-        _sequences(videos, len(tasks)),
+        sequences,
+        learn_graphs(sequences, given),
         weights,
         _min_likeness(videos, directions, owners[picked], embedding(noise)[1], stream),
         _log_sizes(videos),

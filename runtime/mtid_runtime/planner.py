@@ -79,6 +79,7 @@ class Planner:
         length: int | None = None,
         done: Sequence[str] | None = None,
         avoid: Sequence[str] = (),
+        skip: Sequence[str] = (),
         task: str | None = None,
         top: int = 3,
     ) -> Route:
@@ -86,12 +87,12 @@ class Planner:
 
         `goal` is an observation, the name of the last step, or None for the end of the task.
         `length` asks for exactly that many steps; with no goal, they are the next ones. `done`
-        names the steps so far, in order, and is None if they are unknown. No route holds a step
-        of `avoid`.
+        names the steps so far, in order, and is None if they are unknown. The steps of `avoid`
+        cannot be done, and block all that depend on them. Those of `skip` count as met.
         """
         router = self.router
         query = router.queries.make(
-            goal=goal, length=length, done=done, avoid=avoid, task=task, top=top
+            goal=goal, length=length, done=done, avoid=avoid, skip=skip, task=task, top=top
         )
         return router.route(start, query)
 

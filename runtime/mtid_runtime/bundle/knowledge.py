@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from mtid_runtime.bundle.task_graph import TaskGraph
 from mtid_runtime.core.records import Record
 
 DEPTHS = 4  # a term can tell a route's first three steps from each other, and from all later ones
@@ -83,6 +84,8 @@ class Knowledge(Record):
     steps: tuple[str, ...]
     sequences: tuple[tuple[tuple[int, ...], ...], ...]
     """For each task, the step ids of each of its training videos."""
+    graphs: tuple[TaskGraph, ...]
+    """For each task, what it requires."""
     weights: Weights
     min_likeness: tuple[float, float]
     """The least cosines to a training observation, centred and not, that are familiar."""
@@ -94,3 +97,6 @@ class Knowledge(Record):
         known = all(video and 0 <= min(video) <= max(video) < len(self.steps) for video in videos)
         if len(self.sequences) != len(self.tasks) or not videos or not known:
             raise ValueError("sequences must list videos of known step ids for each task")
+        named = (step for graph in self.graphs for step in graph.named)
+        if len(self.graphs) != len(self.tasks) or not all(0 <= s < len(self.steps) for s in named):
+            raise ValueError("graphs must hold a graph of known step ids for each task")

@@ -3,10 +3,12 @@
 The names here describe files that exist, so they never follow a change elsewhere.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from mtid_runtime.bundle.graph_learning import learn_graphs
 from mtid_runtime.core.records import from_plain
 
 # Format 2 stored a guide's weights as bare vectors, in these orders.
@@ -37,7 +39,9 @@ def migrate_guide(knowledge: Any, version: int) -> Any:
     if version > 2 or not isinstance(knowledge, dict):
         return knowledge
     vectors = from_plain(dict[str, list[float]], knowledge.get("weights"), "guide.weights")
-    return knowledge | {"weights": _name_weights(vectors)}
+    sequences = from_plain(list[list[list[int]]], knowledge.get("sequences"), "guide.sequences")
+    graphs = [dataclasses.asdict(graph) for graph in learn_graphs(sequences)]
+    return knowledge | {"weights": _name_weights(vectors), "graphs": graphs}
 
 
 def _name_weights(vectors: dict[str, list[float]]) -> dict[str, Any]:

@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mtid_runtime.bundle.graph_learning import learn_graphs
+from mtid_runtime.bundle.task_graph import TaskGraph
 from mtid_runtime.core.arrays import Array, Floats, Ints
+from mtid_runtime.routing.graph_tables import GraphTables
 
 END = 0
 MEMORY = 8  # the most steps in a context
@@ -47,6 +50,9 @@ class Progress(NamedTuple):
 class Order:
     """`sequences` has, for each task, the step ids of each video.
 
+    A task's steps are those of its videos, and any others that its graph names. Without
+    `graphs`, they are learnt.
+
     A context is a run of latest steps that training saw. Of the N contexts, the first C are the
     empty ones, one a task, and those of one length follow all shorter ones.
     """
@@ -61,8 +67,17 @@ class Order:
     behind: Floats
     anywhere: Floats
 
-    def __init__(self, sequences: Sequence[Sequence[Sequence[int]]], vocabulary: int) -> None:
-        own = [sorted({step for video in videos for step in video}) for videos in sequences]
+    def __init__(
+        self,
+        sequences: Sequence[Sequence[Sequence[int]]],
+        vocabulary: int,
+        graphs: Sequence[TaskGraph] | None = None,
+    ) -> None:
+        graphs = graphs or learn_graphs(sequences)
+        own = [
+            sorted(set(graph.named).union(*videos))
+            for graph, videos in zip(graphs, sequences, strict=True)
+        ]
         tasks, self.size = len(own), 1 + max(map(len, own))
         self.videos = np.array([len(videos) for videos in sequences])
         # The id `vocabulary` stands for the end, and fills the padding.
@@ -73,6 +88,7 @@ class Order:
             self.slots[task, steps] = np.arange(1, 1 + len(steps))
         self.is_step = self.step_ids < vocabulary
         self.possible = self.is_step | (np.arange(self.size) == END)
+        self.graph = GraphTables(graphs, self.slots, self.size)
 
         videos = [
             (task, self.slots[task, [*video, vocabulary]])

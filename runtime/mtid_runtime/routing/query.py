@@ -18,7 +18,7 @@ from mtid_runtime.errors import InputError
 from mtid_runtime.routing.search import MAX_LENGTH
 
 MAX_TOP = 100
-MAX_NAMES = 10_000  # in `done`, and in `avoid`
+MAX_NAMES = 10_000  # in each of `done`, `avoid` and `skip`
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,8 @@ class Run:
     goal: Floats | str | None = None  # an observation (O,), the last step, or the task's end
     task: str | None = None  # None has it recognised
     done: tuple[str, ...] | None = None  # in order; None if the history is unknown
-    avoid: tuple[str, ...] = ()
+    avoid: tuple[str, ...] = ()  # cannot be done
+    skip: tuple[str, ...] = ()  # count as met, though not done
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,8 +69,8 @@ class QueryMaker:
                 return self._tasks[task_id(self._tasks, value)]
             case "done":
                 return self._names(value, "done")
-            case "avoid":
-                return tuple(dict.fromkeys(self._names(value, "avoid")))
+            case "avoid" | "skip":
+                return tuple(dict.fromkeys(self._names(value, argument)))
             case "length":
                 return check_range("length", value, 1, MAX_LENGTH)
             case "top":

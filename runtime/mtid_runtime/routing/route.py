@@ -1,6 +1,6 @@
 """What `Planner.route` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -20,3 +20,6 @@ class Route:
     next_confidence: float  # that its first step, or "finished", is right
     familiar: bool  # False if an observation is unlike the training data
     alternatives: list[RouteAlternative]  # the best distinct routes, this one first
+    ready: list[str] = field(default_factory=list)  # may be done now, the likeliest first
+    blocked: list[str] = field(default_factory=list)  # are avoided, or depend on a step that is
+    overdue: list[str] = field(default_factory=list)  # are required, and were passed over

@@ -37,7 +37,8 @@ class Router:
         self._width, self._feature_rms = observation_dim, feature_rms
         self._names = StepNames(knowledge.steps)
         self.queries = QueryMaker(knowledge.tasks, self._names, observation_dim)
-        self.scoring = Scoring(Order(knowledge.sequences, len(knowledge.steps)), knowledge.weights)
+        order = Order(knowledge.sequences, len(knowledge.steps), knowledge.graphs)
+        self.scoring = Scoring(order, knowledge.weights)
 
     def route(self, start: ArrayLike, query: RouteQuery) -> Route:
         """The route from an observation, for a query that `queries` made."""
@@ -98,6 +99,7 @@ class Router:
             None if query.done is None else [id_of(name) for name in query.done],
             [step for name in query.avoid for step in self._names.ids[name]],
             task,
+            [step for name in query.skip for step in self._names.ids[name]],
         )
 
     def _step_finder(

@@ -51,6 +51,9 @@ class Query:
     done: Sequence[int] | None = None
     avoid: Sequence[int] = ()
     task: int | None = None
+    skip: Sequence[int] = ()
+    first: int | None = None  # the route begins with this step, whatever it needs
+    prefer: Floats | None = None  # (A + 1,), at most zero: added to the first free step's logits
 
     @property
     def mode(self) -> Mode:
