@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import Annotated
@@ -35,6 +35,8 @@ class Description(Record):
 
     fps: Annotated[float, Field(ge=MIN_FPS, le=MAX_FPS)] = 1.0
     encoder: EncoderSpec | None = None
+    aspects: dict[str, tuple[Annotated[float, Field(gt=0)], ...]] = field(default_factory=dict)
+    """Each video's width over its height, by its name under features/."""
 
 
 def steps_files(root: Path) -> list[Path]:
@@ -107,14 +109,21 @@ def catalog_of(
             raise UnusableVideo(f"{file.name} is {'constant' if stored[0].any() else 'all zero'}")
         return seconds, check_starts(annotation, len(seconds))
 
+    def aspects_of(file: Path | None) -> tuple[float, ...]:
+        if file is None:
+            return ()
+        return description.aspects.get(
+            file.relative_to(features.path).with_suffix("").as_posix(), ()
+        )
+
     has_split, videos = any(row.split for row in rows), []
     for name, own in sorted(by_video.items()):
         split = check_video(name, own, has_split)
         annotation = [Step(steps[row.step], row.start, row.end) for row in own]
         annotation.sort(key=lambda step: (step.start, step.end, step.id))
         by_model = sum(row.is_model_labelled for row in own)
-        task = tasks[own[0].task]
-        videos.append(Video(name, task, split, partial(read, name, annotation), by_model))
+        task, aspects = tasks[own[0].task], aspects_of(files.get(name))
+        videos.append(Video(name, task, split, partial(read, name, annotation), by_model, aspects))
     respelt = {loose_name(name) for name in files if name not in features.named}
     unlabelled = sorted(name for name in empty if loose_name(name) not in respelt)
     slips = cache(partial(label_doubts, by_video.values()))  # after any limit is checked
@@ -134,7 +143,7 @@ def catalog_of(
 
 
 def _known_keys(path: Path, plain: dict[str, object]) -> dict[str, object]:
-    known = [field.name for field in dataclasses.fields(Description)]
+    known = [key.name for key in dataclasses.fields(Description)]
     if unknown := [key for key in plain if key.lower() not in known]:
         is_rate = any(re.search("rate|fp|fs|hz|freq|second", key.lower()) for key in unknown)
         warn(

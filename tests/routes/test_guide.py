@@ -115,6 +115,7 @@ def test_one_declaration_adds_a_feature_to_the_fit_and_the_routes(kitchen, tea, 
 
 def test_skip_plan_gets_a_guide_with_tasks(kitchen, tea, tmp_path):
     settings = QUICK_TRAINING | {f"guide.{key}": value for key, value in vars(SMALL).items()}
+    settings["data.window"] = kitchen.window
     options = {"model": "skip-plan", "preset": "tiny", "settings": settings, "train_steps": 1}
     train(kitchen.catalog.root, 3, tmp_path / "model.pt", **options)
     with Planner.load(export_bundle(tmp_path / "model.pt", precisions=("fp32",)).root) as planner:
