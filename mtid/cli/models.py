@@ -14,6 +14,7 @@ from mtid.cli.options import (
     Out,
     Preset,
     Settings,
+    Tasks,
     Window,
     settings_from,
 )
@@ -37,6 +38,7 @@ def train_command(
     init: Annotated[Path | None, typer.Option(help="Fine-tune from this checkpoint.")] = None,
     preset: Preset = None,
     window: Window = None,
+    tasks: Tasks = None,
     train_steps: Annotated[int | None, typer.Option(help="Cap each stage's updates.")] = None,
     seed: Annotated[int, typer.Option(help="Seed of the weights and batches.")] = 0,
     assignments: Settings = None,
@@ -61,6 +63,7 @@ def train_command(
         resume=resume,
         device=device,
         init=init,
+        tasks=tasks,
     )
     if not is_lead_process():
         return
@@ -79,14 +82,16 @@ def guide_command(
     ckpt: Annotated[Path, typer.Option(help="The checkpoint that needs a guide.")],
     data: Data,
     out: Out,
+    tasks: Tasks = None,
     seed: Annotated[int, typer.Option(help="Seed of the fit.")] = 0,
     assignments: Settings = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Add a guide to an older or imported checkpoint, so that its bundle gives routes."""
+    """Fit a checkpoint's guide again, or give one to an older or imported checkpoint."""
     from mtid.training.add_guide import add_guide
 
-    model = add_guide(ckpt, data, out, settings=settings_from(assignments), seed=seed).model
+    settings = settings_from(assignments)
+    model = add_guide(ckpt, data, out, settings=settings, seed=seed, tasks=tasks).model
     if as_json:
         print_json({"checkpoint": str(out), "model": model.config.model})
         return

@@ -25,6 +25,10 @@ Preset = Annotated[
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="See `mtid settings`.")
 ]
+Tasks = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Task graphs to obey. Default: the dataset's tasks.csv."),
+]
 Out = Annotated[Path, typer.Option(help="The checkpoint to write.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 AllowTrainedFlag = Annotated[

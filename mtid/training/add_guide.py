@@ -13,6 +13,7 @@ from mtid.checkpoint import (
 )
 from mtid.evaluation.matching import load_for_model
 from mtid.guide.fitting import fit_guide
+from mtid.tasks.giving import given_graphs, warn_of_contradictions
 from mtid.training.fine_tuning import videos_seen
 from mtid_runtime.core.atomic import sole_writer
 from mtid_runtime.core.limits import check_seed
@@ -26,8 +27,13 @@ def add_guide(
     *,
     settings: Mapping[str, object] | None = None,
     seed: int = 0,
+    tasks: str | Path | None = None,
 ) -> Checkpoint:
-    """Write `out`: the same planner, with a guide fitted to the training split of `data`."""
+    """Write `out`: the same planner, with a guide fitted to the training split of `data`.
+
+    Task graphs come from the file `tasks`, else from the dataset's `tasks.csv`. With neither, those
+    that the checkpoint was given are kept.
+    """
     check_seed(seed)
     if fixed := [key for key in settings or {} if not key.startswith("guide.")]:
         raise InputError(f"{fixed[0]} is fixed by training; only guide.* settings can change here.")
@@ -38,9 +44,13 @@ def add_guide(
             warn_if_replacing(Path(out))
         model, problem = loaded.model, loaded.model.problem
         model.config = model.config.updated(settings or {})
+        replaced = model.guide.knowledge if model.guide else None
+        given = given_graphs(tasks, Path(data), problem, replaced)
         dataset = load_for_model(data, problem, model.config.data, ["train"])
         dataset.catalog.check_trainable()
-        guide = fit_guide(dataset, model.config.guide, seed, (problem.tasks, problem.steps))
+        guide = fit_guide(dataset, model.config.guide, seed, (problem.tasks, problem.steps), given)
+        if given:
+            warn_of_contradictions(guide.knowledge)
         model.attach(guide, videos_seen(dataset, model))
         save_checkpoint(result := dataclasses.replace(loaded, training=None), out)
     return result

@@ -24,11 +24,13 @@ from mtid.models.build import build_model, model_from_weights
 from mtid.models.kind import PresetName
 from mtid.models.registry import default_config, own_keys, preset_config
 from mtid.problem import Problem
+from mtid.tasks.giving import given_graphs, warn_of_contradictions
 from mtid.training.batches import Batches, shifted_windows
 from mtid.training.fine_tuning import Inheritance, inherit, shortened, videos_seen
 from mtid.training.processes import Process, join_job
 from mtid.training.run_files import RunFiles
 from mtid.training.stage import Stage, compute_dtype, learning_rate
+from mtid_runtime.bundle.task_graph import TaskGraph
 from mtid_runtime.core.arrays import Array
 from mtid_runtime.core.atomic import sole_writer
 from mtid_runtime.core.limits import MIN_HORIZON, check_horizon, check_range, check_seed
@@ -67,12 +69,16 @@ def train(
     resume: bool = False,
     device: str = "auto",
     init: str | Path | None = None,
+    tasks: str | Path | None = None,
 ) -> TrainingSummary:
     """Fit a guide and train a planner on the training split of `data`, and write `out`.
 
     `model` and `horizon` default to those of the checkpoint `init`, else to MTID and 3.
     `train_steps` stops each stage early without changing its schedule, so a capped run can be
     resumed with a higher cap. Under `torchrun`, every process makes this same call.
+
+    Task graphs come from the file `tasks`, else from the dataset's `tasks.csv`. With neither, those
+    that were given to the resumed run, or to `init`, are kept.
     """
     check_seed(seed)
     cap = 10**9 if train_steps is None else check_range("train_steps", train_steps, 1, 10**9)
@@ -85,8 +91,10 @@ def train(
     with join_job(device) as process, sole_writer(Path(out)) if process.leads else nullcontext():
         if state := files.saved_state(resume):
             config = _as_begun(config, settings, state["identity"])
+        last = load_model(files.resume).guide if state else earlier.guide if earlier else None
+        given = given_graphs(tasks, catalog.root, catalog, last.knowledge if last else None)
         dataset = load_dataset(catalog, horizon, config.data, ["train", "val"])
-        run = _Run(config, dataset, seed, process, files, earlier, settings)
+        run = _Run(config, dataset, seed, process, files, earlier, settings, given)
         run.restore(state)
         for stage in run.stages:
             run.fit(stage, min(cap, stage.config.steps))
@@ -151,6 +159,7 @@ class _Run:
         files: RunFiles,
         earlier: PlannerModel | None,
         settings: Mapping[str, object],
+        given: Mapping[int, TaskGraph],
     ) -> None:
         self.process, self.files, self.windows = process, files, dataset.require("train")
         self.validation = dataset.windows["val"].spread(_VALIDATION_WINDOWS)
@@ -162,7 +171,9 @@ class _Run:
         if self.inherited and process.leads:
             log.info("%s", self.inherited)
         # The guide comes first, so that nothing can fail after hours of training.
-        guide = fit_guide(dataset, config.guide, seed) if process.leads else None
+        guide = fit_guide(dataset, config.guide, seed, None, given) if process.leads else None
+        if guide and given:
+            warn_of_contradictions(guide.knowledge)
         model.to(process.device).attach(guide, videos_seen(dataset, earlier))
         if process.leads:
             _warn_of_seen_validation(dataset, set(model.trained_on or ()))
