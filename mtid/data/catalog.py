@@ -44,6 +44,7 @@ class Video:
     split: Split | None
     read: Callable[[], tuple[Floats, list[Step]]]
     model_labelled: int = 0
+    aspects: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
