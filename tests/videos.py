@@ -1,6 +1,7 @@
 """Rendered videos of a small procedure, and a small ONNX encoder."""
 
 import csv
+import io
 import json
 from fractions import Fraction
 
@@ -42,6 +43,20 @@ def write_video(path, frames, fps=10, times=None, rotation=0, options=None, crf=
 
 def plain(level, size=(48, 64)):
     return np.full((*size, 3), level, np.uint8)
+
+
+_SENSOR = np.random.default_rng(0)
+
+
+def noisy(frame, levels=1):
+    """The frame as a real sensor gives it: never twice the same."""
+    noise = _SENSOR.integers(-levels, levels + 1, frame.shape, np.int16)
+    return np.clip(frame + noise, 0, 255).astype(np.uint8)
+
+
+def jpeg(frame, **options):
+    Image.fromarray(frame).save(content := io.BytesIO(), "JPEG", **options)
+    return content.getvalue()
 
 
 def scene(verb, placed, look):

@@ -14,7 +14,11 @@ class NoRouteError(InputError):
 
 
 class CameraError(InputError):
-    """A live camera that has not yet shown three seconds, or has stopped."""
+    """A live camera that has not yet shown three sound seconds, or has stopped."""
+
+
+class DamagedPictureError(InputError):
+    """A picture whose data is cut off or corrupt. A stream can drop it and go on."""
 
 
 class DataError(MtidError):

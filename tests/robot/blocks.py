@@ -8,7 +8,7 @@ from functools import cache
 
 from PIL import Image
 
-from tests.videos import FPS, LEAD_IN, STEP_SECONDS, performance
+from tests.videos import FPS, LEAD_IN, STEP_SECONDS, noisy, performance
 
 ORDER = ("red", "green", "blue")
 TASK, STEPS = "Build a tower", [f"stack {colour}" for colour in ORDER]
@@ -17,7 +17,8 @@ TASK, STEPS = "Build a tower", [f"stack {colour}" for colour in ORDER]
 @cache
 def stretches():
     """The lead-in and then each step, as lists of (frame, seconds)."""
-    take = [(frame, 100 + n / FPS) for n, frame in enumerate(performance("stack", ORDER, 1000))]
+    frames = map(noisy, performance("stack", ORDER, 1000))
+    take = [(frame, 100 + n / FPS) for n, frame in enumerate(frames)]
     ends = [FPS * (LEAD_IN + STEP_SECONDS * done) for done in range(len(ORDER) + 1)]
     return [take[first:end] for first, end in zip([0, *ends], ends, strict=False)]
 

@@ -16,7 +16,7 @@ from mtid_runtime.errors import InputError
 from mtid_runtime.vision import videos
 from mtid_runtime.vision.timeline import Timeline
 from mtid_runtime.vision.videos import VideoSamples
-from tests.videos import plain, remux, write_video
+from tests.videos import jpeg, noisy, plain, remux, write_video
 
 pytestmark = pytest.mark.filterwarnings("error::mtid_runtime.MtidWarning")
 
@@ -30,8 +30,8 @@ def clock(first, last, fps=10):
     return [plain(20 + 20 * (index // fps)) for index in range(fps * first, fps * last)]
 
 
-def seconds(path):
-    return [round(sample().mean() / 20) - 1 for sample in VideoSamples(path, SPEC)]
+def seconds(path, fps=None):
+    return [round(sample().mean() / 20) - 1 for sample in VideoSamples(path, SPEC, fps)]
 
 
 def corners(path):
@@ -150,9 +150,32 @@ def test_an_avi_with_b_frames_is_in_order(tmp_path):
     assert seconds(path) == list(range(8))
 
 
-def test_a_bare_stream_says_which_rate_it_was_read_at(tmp_path):
-    with pytest.warns(MtidWarning, match="no timestamps, and was read at 10 frames"):
-        assert seconds(encode(tmp_path / "v.h264", rgb_frames(clock(0, 3)))) == [0, 1, 2]
+def test_a_bare_stream_is_read_at_the_rate_that_it_states(tmp_path):
+    path = encode(tmp_path / "v.h264", rgb_frames(clock(0, 3)))
+    assert seconds(path) == seconds(path, fps=50) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("name", ["v.mjpeg", "misnamed.avi", "from_http.mjpg", "v.h265"])
+def test_a_bare_stream_that_states_no_rate_needs_one(tmp_path, name):
+    path, part = tmp_path / name, b"--frame\r\nContent-Type: image/jpeg\r\n\r\n%b\r\n"
+    if name == "v.h265":
+        untimed = {"x265-params": "vui-timing-info=0:log-level=none"}
+        encode(path, rgb_frames(clock(0, 3)), "libx265", options=untimed)
+    else:
+        form = part if name == "from_http.mjpg" else b"%b"
+        path.write_bytes(b"".join(form % jpeg(frame) for frame in clock(0, 3)))
+    with pytest.raises(InputError, match="--fps"):
+        seconds(path)
+    assert seconds(path, fps=10) == [0, 1, 2]
+    assert seconds(path, fps=5) == [0, 0, 1, 1, 2, 2]
+
+
+def test_a_jpeg_frame_that_stops_half_way_is_skipped_and_keeps_its_time(tmp_path):
+    files = [jpeg(noisy(frame, 9), quality=95) for frame in clock(0, 4, fps=2)]
+    files[3] = files[3][:-300] + b"\xff\xd9"
+    (path := tmp_path / "v.mjpeg").write_bytes(b"".join(files))
+    with pytest.warns(MtidWarning, match="1 of 8 were skipped"):
+        assert seconds(path, fps=2) == [0, 1, 2, 3]
 
 
 def test_damaged_frames_are_skipped_unless_most_are(tmp_path):

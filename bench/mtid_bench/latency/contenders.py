@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mtid_bench.latency.camera import FRAME, LiveCamera, filled
+from mtid_bench.latency.camera import LiveCamera, filled
 from mtid_bench.timing import Job, Stopwatch, seconds_of, timed
 from mtid_runtime.backends.choice import open_backend
 from mtid_runtime.bundle import Bundle
@@ -17,7 +17,6 @@ from mtid_runtime.bundle.manifest import Manifest
 from mtid_runtime.core.arrays import Floats
 from mtid_runtime.core.precisions import Precision
 from mtid_runtime.planner import Planner
-from mtid_runtime.vision.observer import Observer
 from mtid_runtime.vision.rolling import RollingBuffer
 
 Kind = Literal["ours", "eager", "compile", "plain-onnxruntime", "plain-openvino"]
@@ -136,7 +135,7 @@ class Ours(Contender):
     def _camera_job(self, case: Case) -> Job:
         """The goal is encoded beforehand. For "camera", the buffer has encoded nothing."""
         planner = self._planner
-        plan = partial(planner.plan, goal=planner.vision.picture(FRAME))
+        plan = partial(planner.plan, goal=self._full_buffer().observation())
         if case.live:
             buffer = self._full_buffer(background=case.question == "background")
             ask = planner.route if "guide" in planner.manifest.graphs else plan
@@ -149,10 +148,14 @@ class Ours(Contender):
         return lambda count: [once() for _ in range(count)]
 
     def _full_buffer(self, background: bool = False) -> RollingBuffer:
-        manifest = self._planner.manifest
-        assert manifest.encoder is not None
-        buffer = Observer(manifest, self._timed_encode).rolling_buffer(background=background)
-        return filled(buffer, manifest.encoder.preprocessing.frames_per_second)
+        """Only the time counts, so the frames need be neither fresh nor fit for the model."""
+        encoder = self._planner.manifest.encoder
+        assert encoder is not None
+        spec = encoder.preprocessing
+        buffer = RollingBuffer(
+            spec, self._timed_encode, background=background, max_age=None, noiseless=True
+        )
+        return filled(buffer, spec.frames_per_second)
 
     def _timed_encode(self, pixels: Floats) -> Floats:
         with self._watch.stage("encoder"):

@@ -78,16 +78,25 @@ class Preprocessing(Record):
 
 @dataclass(frozen=True)
 class EncoderSpec(Record):
-    """`source` is a Hugging Face name or a folder; `sha256`, of the weights, is the identity."""
+    """`source` is a Hugging Face name or a folder; `sha256`, of the weights, is the identity.
+
+    In a checkpoint or bundle, `aspects` has the training videos' aspect ratios, if all are known.
+    """
 
     source: str
     sha256: str
     width: int
     preprocessing: Preprocessing
     revision: str | None = None
+    aspects: tuple[Annotated[float, Field(gt=0)], ...] = ()
 
     def same_features(self, other: "EncoderSpec") -> bool:
         return (self.sha256, self.preprocessing) == (other.sha256, other.preprocessing)
+
+
+def aspect_of(frame: Pixels) -> float:
+    """Width over height, as it is stored."""
+    return round(float(frame.shape[1] / frame.shape[0]), 3)
 
 
 def encoder_inputs(frames: Sequence[Pixels], spec: Preprocessing) -> Floats:

@@ -1,6 +1,7 @@
 """Decode a picture as a person sees it: upright and in RGB, within a bound on memory."""
 
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,18 +13,24 @@ from numpy.typing import ArrayLike
 
 from mtid_runtime.core.arrays import Pixels
 from mtid_runtime.core.extras import require
-from mtid_runtime.errors import InputError, MtidError, MtidWarning
-from mtid_runtime.vision.pixels import as_rgb
+from mtid_runtime.errors import DamagedPictureError, InputError, MtidError, MtidWarning
+from mtid_runtime.vision.pixels import Channels, as_rgb
 
 MAX_PICTURE_PIXELS = 160_000_000
+MAX_FRAME_PIXELS = 10_000_000  # for live frames that arrive compressed; 4K has 8.3 million
 
 _LARGE = 10_000_000  # pixels; above a 4K frame, so that a video's still is prepared as the video is
 _SHORT_SIDE = 1024
 _STRIP_ROWS = 32
+_JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+_CUT_OFF = re.compile("truncated|broken", re.IGNORECASE)  # in Pillow's words
+_PADDING = 64  # zero bytes
 
 
-def read_picture(picture: str | Path | ArrayLike, size: int = 0) -> Pixels:
-    """A picture file, a PIL image or an RGB frame, as (height, width, 3).
+def read_picture(
+    picture: str | Path | ArrayLike, size: int = 0, channels: Channels = "rgb"
+) -> Pixels:
+    """A picture file, a PIL image or a frame with these `channels`, as RGB (height, width, 3).
 
     A large file or image comes back smaller. Its shorter side stays at least 1,024 pixels, and at
     least twice `size`, which is what the encoder will scale it to.
@@ -33,13 +40,16 @@ def read_picture(picture: str | Path | ArrayLike, size: int = 0) -> Pixels:
         with _explained("The PIL image"):
             return _decode(picture, "The PIL image", size, MAX_PICTURE_PIXELS, ours=False)
     if not isinstance(picture, str | Path):
-        return as_rgb(picture)
+        return as_rgb(picture, channels)
     with _explained(str(picture)):
         with warnings.catch_warnings():  # our own limit decides
             warnings.simplefilter("ignore", pil.DecompressionBombWarning)
             image = pil.open(picture)
         with image:
-            return _decode(image, str(picture), size, MAX_PICTURE_PIXELS, ours=True)
+            pixels = _decode(image, str(picture), size, MAX_PICTURE_PIXELS, ours=True)
+            if image.format == "JPEG":
+                _check_whole(Path(picture).read_bytes(), str(picture))
+        return pixels
 
 
 def decode_picture(
@@ -51,7 +61,37 @@ def decode_picture(
     """
     pil = require("PIL.Image")
     with _explained(name), pil.open(io.BytesIO(content), formats=("JPEG", "PNG")) as image:
-        return _decode(image, name, size, max_pixels, ours=True)
+        pixels = _decode(image, name, size, max_pixels, ours=True)
+    if content.startswith(_JPEG_START):
+        _check_whole(content, name)
+    return pixels
+
+
+def _check_whole(jpeg: bytes, name: str) -> None:
+    """Pillow fills in what a JPEG lacks, and says nothing. FFmpeg can be made to object."""
+    scans = jpeg[: max(0, jpeg.rfind(_JPEG_END))]
+    damaged = _runs_out(jpeg)
+    if not damaged and scans.endswith(bytes(_PADDING)):
+        # Zeros decode as something. A whole picture needs either none of them, or all.
+        needs_some = _runs_out(scans.rstrip(b"\0") + bytes(8) + _JPEG_END)
+        damaged = needs_some and not _runs_out(scans[: -_PADDING // 2] + _JPEG_END)
+    if damaged:
+        raise DamagedPictureError(f"{name} is damaged: its data stops before the picture's end.")
+
+
+def _runs_out(jpeg: bytes) -> bool:
+    """Whether only a lenient decoder gets a picture. Of a kind that FFmpeg lacks, neither does."""
+    av = require("av")
+
+    def decodes(strictness: str) -> bool:
+        decoder = av.CodecContext.create("mjpeg", "r")
+        decoder.options, decoder.thread_count = {"err_detect": strictness, "lowres": "3"}, 1
+        try:
+            return bool(decoder.decode(av.Packet(jpeg)))
+        except av.FFmpegError:
+            return False
+
+    return not decodes("explode") and decodes("0")
 
 
 @contextmanager
@@ -68,6 +108,8 @@ def _explained(name: str) -> Iterator[None]:
         if isinstance(error, pil.UnidentifiedImageError):
             heic = name.lower().endswith((".heic", ".heif"))
             cause = "Pillow does not read HEIC" if heic else "its format is not recognised"
+        elif _CUT_OFF.search(cause):
+            raise DamagedPictureError(f"{name} is not a readable picture ({cause}).") from None
         raise InputError(f"{name} is not a readable picture ({cause}). Use JPEG or PNG.") from None
 
 

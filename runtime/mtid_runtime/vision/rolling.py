@@ -1,37 +1,36 @@
 """The last three seconds of a camera."""
 
+import itertools
 import math
 import threading
 import time
-import warnings
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from mtid_runtime.bundle.encoder import Preprocessing, encoder_inputs
-from mtid_runtime.core.arrays import Floats, Pixels
+from mtid_runtime.core.arrays import Floats
 from mtid_runtime.core.forks import watch_forks
 from mtid_runtime.core.observations import OBSERVATION_SECONDS
-from mtid_runtime.errors import CameraError, InputError, MtidWarning, PlanningError
-from mtid_runtime.vision.pixels import as_rgb, fit_frame
-from mtid_runtime.vision.sampling import Encode, checked, encode_rows, samples_before
+from mtid_runtime.errors import CameraError, DamagedPictureError, InputError, PlanningError
+from mtid_runtime.vision.pictures import MAX_FRAME_PIXELS, decode_picture
+from mtid_runtime.vision.pixels import Channels, as_rgb, aspect_problem, fit_frame
+from mtid_runtime.vision.sampling import Encode, check_timestamp, checked, encode_rows
+from mtid_runtime.vision.stream import MAX_GAP as MAX_GAP
+from mtid_runtime.vision.stream import Frame, Second, Stream
+from mtid_runtime.vision.watch import Glance, Watch
 
-MAX_GAP = 2.0  # seconds between frames; timestamps in milliseconds exceed it below 500 Hz
+MAX_AGE = 2.0
 
+OnSecond = Callable[[Floats, int], object]
 
-@dataclass(eq=False)
-class _Frame:
-    """One object, however many samples show it. Once prepared, its pixels are the fitted ones."""
-
-    pixels: Pixels
-    prepared: bool = False
-    features: Floats | None = None  # from an image encoder
+_BACKLOG_BYTES = 256 * 2**20  # of frames that wait for `on_second`
 
 
 class RollingBuffer:
@@ -39,42 +38,46 @@ class RollingBuffer:
 
     It keeps only the frames that feature extraction would sample from the same stream, and
     prepares each once: fits it and, for an image encoder, encodes it. `add` copies its frame and
-    does nothing slower, so it suits a camera callback.
+    glances at it, and does nothing slower, so it suits a camera callback. `dropped` counts the
+    frames that came damaged.
     """
-
-    _shown: _Frame | None  # the newest frame
-    _origin: float  # the timestamp from which samples are counted
-    _latest: float  # the newest timestamp
-    _arrived: float  # when that came, by our own clock
 
     def __init__(
         self,
         spec: Preprocessing,
         encode: Encode,
         *,
+        aspects: Sequence[float] = (),
         background: bool = False,
-        max_age: float | None = None,
+        max_age: float | None = MAX_AGE,
         max_gap: float | None = MAX_GAP,
-        window: str = "before",
+        noiseless: bool = False,
+        clock: Callable[[], float] | None = None,
+        on_second: OnSecond | None = None,
     ) -> None:
-        self._spec, self._encode = spec, encode
+        if not isinstance(noiseless, bool):
+            raise InputError(f"noiseless must be true or false, not {noiseless!r}.")
+        self._spec, self._encode, self._aspects = spec, encode, aspects
         self.max_age, self.max_gap = _limit("max_age", max_age), _limit("max_gap", max_gap)
-        self._unsuited_window = None if window == "before" else window
-        self._samples: deque[_Frame] = deque(maxlen=spec.frames_per_observation)
+        self.noiseless, self.dropped = noiseless, 0
+        self._stream = Stream(spec, max_gap, clock)
+        self._numbers = itertools.count()
+        self._due: deque[Second] = deque()  # for `on_second`
         self._closed = False
         self._failure: Exception | None = None
         self._start_threading(background)
         self.clear()
+        self.on_second = on_second
         watch_forks(self)
 
     @property
     def age(self) -> float:
-        """Seconds since a frame with a newer timestamp was added; infinite before the first."""
-        return time.monotonic() - self._arrived
+        """Seconds since the newest frame came, plus its lag; infinite before the first."""
+        return self._stream.age
 
     @property
     def ready(self) -> bool:
-        """Whether three unbroken seconds have been seen, no longer ago than `max_age`."""
+        """Whether three sound, unbroken seconds have been seen, no longer ago than `max_age`."""
         return self.problem is None
 
     @property
@@ -83,64 +86,101 @@ class RollingBuffer:
         with self._lock:
             return self._problem()
 
-    def add(self, frame: ArrayLike, timestamp: float) -> None:
-        """Add an RGB frame taken at `timestamp`, in seconds. One that comes late is dropped."""
-        if not isinstance(timestamp, Real) or not math.isfinite(timestamp):
-            raise InputError(f"timestamp must be a finite number of seconds, not {timestamp!r}.")
-        new, seconds = _Frame(as_rgb(frame).copy()), float(timestamp)  # drivers reuse their buffers
+    @property
+    def on_second(self) -> OnSecond | None:
+        """What the background thread calls with each sound second's row, once and in order.
+
+        Its second argument is the number of seconds since the last row that have none.
+        """
+        return self._on_second
+
+    @on_second.setter
+    def on_second(self, receiver: OnSecond | None) -> None:
+        if receiver is not None and self._pool is None:
+            raise InputError("on_second is called on the buffer's thread. Pass background=True.")
+        with self._lock:
+            self._on_second = receiver
+            self._given: list[float] = []  # the start of the last second that this receiver got
+            self._due.clear()
+            self._lock.notify_all()
+
+    def add(
+        self, frame: ArrayLike, timestamp: float, *, channels: Channels = "rgb", source: str = ""
+    ) -> None:
+        """Add a frame taken at `timestamp`, in seconds. OpenCV's have `channels="bgr"`.
+
+        `source` is the camera's name, if frames carry one. It helps to tell two cameras apart.
+        """
+        stamp = check_timestamp(timestamp)
+        pixels = as_rgb(frame, channels).copy()  # drivers reuse their buffers
+        glance, misfit = Glance.at(pixels, source), aspect_problem(pixels, self._aspects)
         with self._lock:
             self._check_open()
-            interval = seconds - self._latest
-            if self._shown is None:
-                self._origin, self._arrived = seconds, time.monotonic()
-            elif interval < -OBSERVATION_SECONDS:
-                raise CameraError(
-                    f"timestamp went back from {self._latest} to {timestamp}. Use a monotonic "
-                    "clock, or call clear() when the camera restarts."
-                )
-            elif interval < 0:
-                return
-            elif interval > 0:  # a driver that repeats its last timestamp has stopped
-                self._advance(self._shown, seconds, interval)
-            self._shown, self._latest = new, seconds
+            new, stream, watch = Frame(pixels, next(self._numbers)), self._stream, self._watch
+            if misfit:
+                watch.spoil(new.number, misfit)
+                raise InputError(misfit)
+            second_clock = stream.add(new, stamp)
+            watch.look(glance, new.number, stream.elapsed, second_clock)
+            self._damage = None
+            for second in stream.release(watch.has_judged):
+                if self._on_second and not watch.fault_since(second.samples[0].number):
+                    self._due.append(second)
+            room = _BACKLOG_BYTES // (pixels.nbytes * self._spec.frames_per_second)
+            while len(self._due) > max(room, OBSERVATION_SECONDS):
+                self._due.popleft()
+            self._work_ahead()
+
+    def add_picture(self, content: bytes, timestamp: float, *, source: str = "") -> bool:
+        """Add the bytes of a JPEG or PNG. Returns False if it is damaged, and so is dropped."""
+        check_timestamp(timestamp)
+        try:
+            frame = decode_picture(content, "The frame", max_pixels=MAX_FRAME_PIXELS)
+        except DamagedPictureError as error:
+            self.drop(str(error))
+            return False
+        self.add(frame, timestamp, source=source)
+        return True
+
+    def drop(self, reason: str) -> None:
+        """Count a frame that came damaged. If no sound ones follow, `problem` gives the reason."""
+        with self._lock:
+            self._check_open()
+            self.dropped += 1
+            self._damage: str | None = reason
 
     def observation(self) -> Floats:
         """The three seconds up to the newest frame, as (3, O/3). `add` does not wait for it."""
         with self._lock:
-            self._check_open()
-            failure, self._failure = self._failure, None
-            if failure is not None:
-                raise failure
+            self._raise_failure()
             if problem := self._problem():
                 raise CameraError(problem)
-            frames, window = list(self._samples), self._unsuited_window
-            self._unsuited_window = None
+            frames = self._samples()
             self._callers += 1
         try:
-            if window is not None:
-                warnings.warn(
-                    f"This model was trained with the {window} window, so it expects to see its "
-                    "first step under way, and a live camera shows only what came before. Train "
-                    "it with --window before.",
-                    MtidWarning,
-                    stacklevel=2,
-                )
-            return self._rows(frames)
+            return self._rows(frames, OBSERVATION_SECONDS)
         finally:
             with self._lock:
                 self._callers -= 1
                 self._work_ahead()
 
+    def flush(self) -> None:
+        """Wait until `on_second` has had the seconds that are due now."""
+        with self._lock:
+            self._work_ahead()
+            owed = {*self._due, self._giving} - {None}
+            self._lock.wait_for(lambda: owed.isdisjoint([*self._due, self._giving]))
+            self._raise_failure()
+
     def clear(self) -> None:
         with self._lock:
-            self._samples.clear()
-            self._shown = None
-            self._taken, self._origin, self._latest, self._arrived = 0, 0.0, 0.0, -math.inf
-            self._gap, self._only_gaps, self._gapless = 0.0, False, False
+            self._stream.clear()
+            self._watch, self._damage = Watch(self.noiseless), None
 
     def close(self) -> None:
         """Drop the frames, and end the background thread once its frame is done."""
         self._closed = True
+        self.on_second = None
         self.clear()
         if self._pool is not None:
             self._pool.shutdown()
@@ -155,51 +195,34 @@ class RollingBuffer:
         self._start_threading(background=self._pool is not None)
 
     def _start_threading(self, background: bool) -> None:
-        self._lock = threading.Lock()  # never held while a frame is prepared
+        self._lock = threading.Condition(threading.Lock())  # never held while a frame is prepared
         self._preparing = threading.Lock()
         self._pool = ThreadPoolExecutor(1, "mtid-encoder") if background else None
         self._working = False
+        self._giving: Second | None = None
         self._callers = 0  # in `observation`; the background thread gives way to them
 
-    def _advance(self, shown: _Frame, seconds: float, interval: float) -> None:
-        """Take the samples that fell due while `shown` was on show, or start afresh after a gap."""
-        self._arrived = time.monotonic()
-        gap = self.max_gap is not None and interval > self.max_gap
-        self._only_gaps, self._gapless = gap and not self._gapless, not gap
-        if gap:
-            self._samples.clear()
-            self._taken, self._origin, self._gap = 0, seconds, interval
-            return
-        due = samples_before(seconds - self._origin, self._spec.frames_per_second)
-        self._samples.extend([shown] * min(due - self._taken, self._spec.frames_per_observation))
-        self._taken = due
-        self._work_ahead()
+    def _samples(self) -> tuple[Frame, ...]:
+        return () if self._stream.reel is None else self._stream.reel.samples
 
     def _problem(self) -> str | None:
-        if self._shown is not None and self.max_age is not None and self.age > self.max_age:
-            return (
-                f"The camera is stale: the last frame with a new timestamp came {self.age:.1f} s "
-                f"ago, and max_age is {self.max_age:g} s. Check the camera and its timestamps."
-            )
-        if self._taken >= OBSERVATION_SECONDS * self._spec.frames_per_second:
-            return None
-        if self._only_gaps:
-            return f"{unit_hint(self._gap)} Frames may be at most {self.max_gap:g} s apart."
-        since = f" since a gap of {self._gap:.1f} s" if self._gap else ""
-        return (
-            f"The frames cover {self._latest - self._origin:.1f} s{since}, and an observation "
-            f"needs {OBSERVATION_SECONDS} s. Add more, until `ready` is true."
-        )
+        stream, samples = self._stream, self._samples()
+        oldest = samples[0] if samples else stream.reel and stream.reel.shown
+        fault = self._watch.fault_since(oldest.number if oldest else 0)
+        stale = None if self.max_age is None else stream.staleness(self.max_age)
+        problem = " ".join(filter(None, (stale, fault))) or stream.shortfall()
+        if problem and self._damage:
+            return f"{problem} Frames dropped: {self.dropped}. {self._damage}"
+        return problem
 
-    def _rows(self, frames: Sequence[_Frame]) -> Floats:
+    def _rows(self, frames: Sequence[Frame], count: int) -> Floats:
         self._prepare(frames)
         if self._spec.clip_frames:  # every new sample shifts all clips, so none comes twice
-            fitted = [frame.pixels for frame in frames]
-            return encode_rows(fitted, OBSERVATION_SECONDS, self._spec, self._encode)
+            return encode_rows([frame.pixels for frame in frames], count, self._spec, self._encode)
         features = np.array([frame.features for frame in frames])
-        return checked(features.reshape(OBSERVATION_SECONDS, -1, features.shape[1]).mean(axis=1))
+        return checked(features.reshape(count, -1, features.shape[1]).mean(axis=1))
 
-    def _prepare(self, frames: Sequence[_Frame]) -> None:
+    def _prepare(self, frames: Sequence[Frame]) -> None:
         if all(frame.prepared for frame in frames):
             return
         with self._preparing:
@@ -213,43 +236,56 @@ class RollingBuffer:
                 frame.pixels, frame.prepared = pixels, True
 
     def _work_ahead(self) -> None:
-        """With the lock held, give the idle thread one frame.
+        """With the lock held, give the idle thread the oldest second that is due, or one frame.
 
-        It gets the newest, so a slow encoder skips the frames that are about to leave the buffer.
+        That frame is the newest, so a slow encoder skips those that are about to leave the buffer.
         """
-        if self._pool is None or self._working or self._callers or self._failure:
+        if self._pool is None or self._working:
             return
-        frame = next((frame for frame in reversed(self._samples) if not frame.prepared), None)
-        if frame is not None:
-            with suppress(RuntimeError):  # Python is exiting; `observation` can do the work
-                self._pool.submit(self._work, frame)
-                self._working = True
+        patience = OBSERVATION_SECONDS + (self.max_age or math.inf)
+        while len(self._due) > 1 and time.monotonic() - self._due[0].completed > patience:
+            self._due.popleft()
+        frame = next((frame for frame in reversed(self._samples()) if not frame.prepared), None)
+        if self._due:
+            self._giving = self._due.popleft()
+            job = partial(self._give, self._giving, self._on_second, self._given)
+        elif frame is not None and not self._callers and not self._failure:
+            job = partial(self._prepare, [frame])
+        else:
+            return
+        with suppress(RuntimeError):  # Python is exiting; `observation` can do the work
+            self._pool.submit(self._work, job)
+            self._working = True
+        if not self._working:
+            self._giving = None
+            self._due.clear()
 
-    def _work(self, frame: _Frame) -> None:
+    def _work(self, job: Callable[[], None]) -> None:
         try:
-            self._prepare([frame])
-        except Exception as error:  # raised by the next `observation`
+            job()
+        except Exception as error:  # raised by the next `observation` or `flush`
             self._failure = error
         with self._lock:
-            self._working = False
+            self._working, self._giving = False, None
             self._work_ahead()
+            self._lock.notify_all()
+
+    def _give(self, second: Second, receiver: OnSecond | None, given: list[float]) -> None:
+        (row,) = self._rows(second.samples, 1)
+        missed = max(0, round(second.start - given[0]) - 1) if given else 0
+        given[:] = [second.start]
+        if receiver is not None and given is self._given:
+            receiver(row, missed)
+
+    def _raise_failure(self) -> None:
+        self._check_open()
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
 
     def _check_open(self) -> None:
         if self._closed:
             raise PlanningError("The rolling buffer is closed. Make another with rolling_buffer().")
-
-
-def unit_hint(interval: float) -> str:
-    """Name the unit in which `interval` would lie between two frames of a usual camera."""
-    unit, scale = "milliseconds", "1e3"
-    if interval > 1e3 * MAX_GAP:
-        unit, scale = (
-            ("nanoseconds", "1e9") if interval > 1e6 * MAX_GAP else ("microseconds", "1e6")
-        )
-    return (
-        f"The timestamps are {interval:.6g} apart, and must be in seconds. If they are {unit}, "
-        f"divide them by {scale}."
-    )
 
 
 def _limit(name: str, seconds: float | None) -> float | None:

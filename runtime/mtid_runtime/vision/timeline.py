@@ -13,7 +13,7 @@ Frame = TypeVar("Frame")
 MAX_VIDEO_SECONDS = 24 * 3600
 MAX_GAP_SECONDS = 3600
 
-_JITTER = 0.5  # seconds by which a timestamp may be early or late without a second look
+JITTER = 0.5  # seconds by which a timestamp may be early or late without a second look
 _NAMED_GAP = 3.0
 _LOOK_AHEAD = 8  # frames; a longer run of strays is taken for a gap and a restart
 _LONGEST_STALL = 100  # frames
@@ -43,7 +43,7 @@ class Timeline(Generic[Frame]):
             if not started:
                 origin = stamp - self._lead(stamp)
             jump = stamp - origin - now
-            if not -_JITTER <= jump <= _JITTER + self._interval:
+            if not -JITTER <= jump <= JITTER + self._interval:
                 waiting.extend(islice(source, _LOOK_AHEAD - len(waiting)))
                 ahead = [later - origin - now for later, _ in waiting]
                 if (started or ahead) and self._is_stray(jump, ahead):
@@ -89,8 +89,8 @@ class Timeline(Generic[Frame]):
         if not ahead:
             return not 0 < jump <= self._long
         if jump > 0:
-            return any(-_JITTER <= later < jump - _JITTER for later in ahead)
-        leap, near = max(_JITTER, 1.5 * self._interval), self._long + _LOOK_AHEAD * self._interval
+            return any(-JITTER <= later < jump - JITTER for later in ahead)
+        leap, near = max(JITTER, 1.5 * self._interval), self._long + _LOOK_AHEAD * self._interval
         return any(
             later - earlier > leap and 0 < later <= near
             for earlier, later in pairwise([jump, *ahead])

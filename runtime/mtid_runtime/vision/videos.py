@@ -1,6 +1,5 @@
 """Sample a video as a player shows it: what stands for second N is what is on show at second N."""
 
-import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -9,20 +8,20 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from mtid_runtime.bundle.encoder import Preprocessing
+from mtid_runtime.bundle.encoder import Preprocessing, aspect_of
 from mtid_runtime.core.arrays import Pixels
 from mtid_runtime.core.extras import require
 from mtid_runtime.errors import InputError, MtidWarning
 from mtid_runtime.vision.display import displayed
 from mtid_runtime.vision.pixels import as_rgb, fit_frame
-from mtid_runtime.vision.sampling import samples_before
+from mtid_runtime.vision.sampling import held_samples
 from mtid_runtime.vision.timeline import Timeline, check_length
 
 # Raise this when a video may give other samples than before: `mtid features` then reads it again.
-READER_VERSION = 2
+READER_VERSION = 3
 MAX_FRAME_PIXELS = 70_000_000
 
-_END_SLACK = 0.01  # of a second: 90 frames at 29.97 a second are three seconds, not four
+_RATES = (0.01, 1000)  # that may be given for a bare stream
 _TRUNCATION_SLACK = 0.5
 
 
@@ -30,36 +29,24 @@ class VideoSamples:
     """A video's samples, through the end of its last partial second, without holding any.
 
     Each is a function that returns the fitted frame, so that unused ones are never converted.
-    `duration` is known once they have all been taken, and whatever had to be worked around has
-    then been named in a warning.
+    `duration` and `aspects` are known once they have all been taken, and whatever had to be worked
+    around has then been named in a warning. `fps` is the rate of a bare stream that states none,
+    and `fps_used` says whether this is one.
     """
 
-    def __init__(self, path: Path, spec: Preprocessing) -> None:
-        self._path, self._spec = path, spec
+    def __init__(self, path: Path, spec: Preprocessing, fps: float | None = None) -> None:
+        if fps is not None and not _RATES[0] <= fps <= _RATES[1]:
+            raise InputError(f"--fps must be from {_RATES[0]} to {_RATES[1]}, not {fps}.")
+        self._path, self._spec, self._fps = path, spec, fps
         self._notes: set[str] = set()
-        self.duration = 0.0
+        self.duration, self.fps_used = 0.0, False
+        self.aspects: set[float] = set()
 
     def __iter__(self) -> Iterator[Callable[[], Pixels]]:
-        with self._open() as container:
+        with open_video(self._path) as container:
             yield from self._sample(container, self._main_stream(container))
         for note in sorted(self._notes):
             warnings.warn(f"{self._path} {note}.", MtidWarning, stacklevel=2)
-
-    @contextmanager
-    def _open(self) -> Iterator[Any]:
-        av = require("av")
-        try:
-            # A playlist named like a video must not send FFmpeg to the network. As plain
-            # `options`, this crashes PyAV 17.0 on files whose streams have no header.
-            options = {"protocol_whitelist": "file"}
-            with av.open(
-                f"file:{self._path}", container_options=options, metadata_errors="ignore"
-            ) as video:
-                yield video
-        except av.FFmpegError as error:
-            raise InputError(
-                f"{self._path} is truncated, damaged or not a video ({error.strerror})."
-            ) from None
 
     def _main_stream(self, container: Any) -> Any:
         """Not a cover or thumbnail; then, as players choose, the default one or the largest."""
@@ -71,7 +58,7 @@ class VideoSamples:
         if not streams:
             raise InputError(f"{self._path} has no video stream that can be decoded.")
         if len(streams) > 1:  # few thumbnails are marked as such, and headers may lack a count
-            with self._open() as again:
+            with open_video(self._path) as again:
                 counts = Counter(p.stream.index for p in again.demux() if p.size)
             most = max(counts[stream.index] for stream in streams)
             streams = [stream for stream in streams if counts[stream.index] >= most / 8]
@@ -81,31 +68,38 @@ class VideoSamples:
         aspect = float(stream.sample_aspect_ratio or 1)
         self._check_size(stream, aspect)
         timeline, interval = self._timeline(container, stream)
-        rate, taken, shown = self._spec.frames_per_second, 0, None
-        for time, frame in timeline.place(self._frames(container, stream)):
-            while shown is not None and taken < samples_before(time, rate):
-                taken += 1
-                yield shown
-            self._check_size(frame, aspect)
-            first, shown = shown is None, cache(partial(self._fit, frame, aspect))
-            if first:  # what cannot be shown is then known before the rest is decoded
-                shown()
-        if shown is None:
-            raise InputError(f"{self._path} holds no frame that can be decoded.")
-        length = float((frame.duration or 0) * stream.time_base) or interval
-        self.duration = timeline.hold(time, length)
-        self._note_repairs(timeline)
-        for _ in range(taken, rate * max(1, math.ceil(self.duration - _END_SLACK))):
-            yield shown
+        last_time, last_length = 0.0, None
+
+        def timed() -> Iterator[tuple[float, Callable[[], Pixels]]]:
+            nonlocal last_time, last_length
+            for last_time, frame in timeline.place(self._frames(container, stream)):
+                self._check_size(frame, aspect)
+                sample = cache(partial(self._fit, frame, aspect))
+                if last_length is None:  # what cannot be shown is known before the rest is decoded
+                    sample()
+                last_length = 0 if self.fps_used else (frame.duration or 0) * stream.time_base
+                yield last_time, sample
+            if last_length is None:
+                raise InputError(f"{self._path} holds no frame that can be decoded.")
+
+        def end() -> float:
+            self.duration = timeline.hold(last_time, float(last_length or interval))
+            self._note_repairs(timeline)
+            return self.duration
+
+        return held_samples(timed(), self._spec.frames_per_second, end)
 
     def _timeline(self, container: Any, stream: Any) -> tuple[Timeline[Any], float]:
         flag = require("av").format.Flags
+        if _lacks_rate(container, stream):
+            if self._fps is None:
+                raise InputError(
+                    f"{self._path} is a bare stream, with neither timestamps nor a frame rate. "
+                    "Give the rate at which it was recorded with --fps."
+                )
+            self.fps_used = True
+            return Timeline(str(self._path), None, 1 / self._fps), 1 / self._fps
         rate = float(stream.guessed_rate or stream.average_rate or 30)
-        if container.format.flags & flag.no_timestamps.value:
-            self._notes.add(
-                f"has no timestamps, and was read at {rate:.4g} frames a second. If that is not "
-                "its rate, put it into an MP4 at the right one"
-            )
         if not container.format.flags & flag.ts_discont.value:  # else the length is a guess
             check_length(str(self._path), (container.duration or 0) / 1e6)
         # Playback starts with the first stream of any kind, and the sound may precede the picture.
@@ -117,6 +111,8 @@ class VideoSamples:
         """Each frame with its timestamp, passing over what is damaged."""
         failure = require("av").FFmpegError
         stream.thread_type = "AUTO"
+        if stream.codec_context.name == "mjpeg":  # which would fill in a frame that stops half-way
+            stream.codec_context.options = {"err_detect": "explode"}
         by_arrival = _lacks_display_times(container, stream)
         good = damaged = 0
         for packet in self._packets(container, stream):
@@ -129,6 +125,9 @@ class VideoSamples:
                     damaged += 1
                     continue
                 good += 1
+                if self._fps and self.fps_used:  # a damaged frame had its turn too
+                    yield (good + damaged - 1) / self._fps, frame
+                    continue
                 ticks = frame.dts if by_arrival else frame.pts
                 yield (None if ticks is None else float(ticks * stream.time_base)), frame
         if damaged > good:
@@ -184,16 +183,46 @@ class VideoSamples:
             self._notes.add(f"has a gap without frames {_some(gaps)}, where the picture is frozen")
 
     def _fit(self, frame: Any, aspect: float) -> Pixels:
-        try:
-            pixels = as_rgb(displayed(frame, aspect, self._spec.size, self._notes))
-        except require("av").FFmpegError as error:
-            raise InputError(
-                f"{self._path} has colours that FFmpeg cannot turn into RGB ({frame.format.name}, "
-                f"colour matrix {frame.colorspace}: {error.strerror}). Encode it again as BT.709."
-            ) from None
-        except InputError as error:
-            raise InputError(f"{self._path}: {error}") from None
+        pixels = frame_pixels(self._path, frame, aspect, self._spec.size, self._notes)
+        self.aspects.add(aspect_of(pixels))
         return fit_frame(pixels, self._spec)
+
+
+@contextmanager
+def open_video(path: Path) -> Iterator[Any]:
+    """A PyAV container. FFmpeg's errors, for as long as it is open, name the file."""
+    av = require("av")
+    try:
+        # A playlist named like a video must not send FFmpeg to the network. As plain
+        # `options`, this crashes PyAV 17.0 on files whose streams have no header.
+        options = {"protocol_whitelist": "file"}
+        with av.open(f"file:{path}", container_options=options, metadata_errors="ignore") as video:
+            yield video
+    except av.FFmpegError as error:
+        raise InputError(
+            f"{path} is truncated, damaged or not a video ({error.strerror})."
+        ) from None
+
+
+def frame_pixels(path: Path, frame: Any, aspect: float, size: int, notes: set[str]) -> Pixels:
+    """As `displayed`, with errors that name the file."""
+    try:
+        return as_rgb(displayed(frame, aspect, size, notes))
+    except require("av").FFmpegError as error:
+        raise InputError(
+            f"{path} has colours that FFmpeg cannot turn into RGB ({frame.format.name}, "
+            f"colour matrix {frame.colorspace}: {error.strerror}). Encode it again as BT.709."
+        ) from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _lacks_rate(container: Any, stream: Any) -> bool:
+    """FFmpeg makes up timestamps for such a stream, at 25 frames a second."""
+    untimed = container.format.flags & require("av").format.Flags.no_timestamps.value
+    return (
+        untimed or container.format.name.endswith("_pipe")
+    ) and not stream.codec_context.framerate
 
 
 def _lacks_display_times(container: Any, stream: Any) -> bool:

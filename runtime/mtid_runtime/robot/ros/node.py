@@ -14,15 +14,14 @@ from sensor_msgs.msg import CompressedImage, Image
 from std_msgs.msg import String
 from std_srvs.srv import Trigger
 
-from mtid_runtime.core.arrays import Pixels
 from mtid_runtime.core.text import printable
 from mtid_runtime.errors import CameraError, InputError, MtidError
 from mtid_runtime.planner import Planner
 from mtid_runtime.report import as_json
 from mtid_runtime.robot.ros.images import image_pixels
-from mtid_runtime.robot.session import MAX_AGE, MAX_FRAME_PIXELS, NEW_RUN, Session
+from mtid_runtime.robot.session import NEW_RUN, Session
 from mtid_runtime.routing.route import Route
-from mtid_runtime.vision.pictures import decode_picture
+from mtid_runtime.vision.rolling import MAX_AGE
 
 OK, WARN = DiagnosticStatus.OK, DiagnosticStatus.WARN
 ERROR, STALE = DiagnosticStatus.ERROR, DiagnosticStatus.STALE
@@ -82,7 +81,7 @@ class RouteNode:
             "goal": (String, lambda step: session.update(goal=self._setting("goal", step.data))),
             "goal_image": (
                 Image,
-                lambda image: session.update(goal=vision.picture(_pixels(image))),
+                lambda image: session.update(goal=vision.picture(image_pixels(image))),
             ),
         }
         for name, (kind, act) in commands.items():
@@ -146,7 +145,7 @@ class RouteNode:
         stamp = image.header.stamp
         if stamp.sec == stamp.nanosec == 0 and self._session.camera.age < math.inf:
             raise InputError("The header's stamp is zero. Set it to the time of the frame.")
-        self._session.add_frame(_pixels(image), stamp.sec + stamp.nanosec / 1e9)
+        self._session.add_frame(image_pixels(image), stamp.sec + stamp.nanosec / 1e9)
 
     def _command(self, topic: str, act: Callable[[Any], None], message: Any) -> None:
         self._guarded(topic, act, message)
@@ -218,14 +217,6 @@ class RouteNode:
             hardware_id=f"{self._planner.backend} {self._planner.precision}",
             values=[KeyValue(key=key, value=value) for key, value in values.items()],
         )
-
-
-def _pixels(image: Any) -> Pixels:
-    if isinstance(image, CompressedImage):
-        if "compressedDepth" in image.format:
-            raise InputError("The image holds depths. Subscribe to the colour camera.")
-        return decode_picture(bytes(image.data), "The image", max_pixels=MAX_FRAME_PIXELS)
-    return image_pixels(image)
 
 
 def _verdict(route: Route) -> tuple[bytes, str]:
