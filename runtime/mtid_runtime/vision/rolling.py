@@ -116,7 +116,8 @@ class RollingBuffer:
         glance, misfit = Glance.at(pixels, source), aspect_problem(pixels, self._aspects)
         with self._lock:
             self._check_open()
-            new, stream, watch = Frame(pixels, next(self._numbers)), self._stream, self._watch
+            stream, watch = self._stream, self._watch
+            new = Frame(pixels, next(self._numbers), stream.elapsed)
             if misfit:
                 watch.spoil(new.number, misfit)
                 raise InputError(misfit)

@@ -23,6 +23,7 @@ class Frame:
 
     pixels: Pixels
     number: int  # in order of arrival
+    elapsed: float  # the stream's, when it came
     prepared: bool = False
     features: Floats | None = None  # from an image encoder
 

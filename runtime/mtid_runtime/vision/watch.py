@@ -1,5 +1,6 @@
 """Notice from its pictures that a live camera has frozen, or is two cameras."""
 
+import itertools
 import math
 import zlib
 from collections import deque
@@ -20,9 +21,11 @@ _CHANGED = 20  # levels by which such a pixel differs; well above a sensor's noi
 _TEXTURED = 12  # spread of the levels, above which a change of light can be told from one of scene
 _CUT = 0.1  # share of the pixels that change at a cut
 _WHOLE_CUT = 0.4  # and more than a blinking lamp or screen changes
+_SHAKE = 2  # steps of the grid, or 3% of the width
+_NOT_SHAKEN = 0.6  # share of the pixels
 _GLIMPSE = 2  # frames; a lamp stays on for longer
 _NEARER = 3  # times closer to an earlier view than to the last frame, for a cut back to it
-_VIEWS = 3  # earlier ones that are remembered
+_VIEWS = 2  # earlier ones that are remembered
 _WINDOW = 4.0  # seconds over which cuts are counted
 _RETURNS, _RETURN_SHARE = 4, 0.45  # of the cuts; fast movement makes many, and few come back
 _CLOCK_RETURNS = 3
@@ -48,13 +51,28 @@ class Glance:
         """The share of the picture that differs, other than by flicker or exposure."""
         if self.camera != other.camera:
             return 1.0
-        ours, theirs = self.grid - self.grid.mean(), other.grid - other.grid.mean()
+        ours, theirs = self.grid, other.grid
+        if (change := _changed(ours, theirs)) < _CUT:
+            return change
         if min(ours.mean(axis=2).std(), theirs.mean(axis=2).std()) > _TEXTURED:
-            difference = ours - theirs * (ours.std() / theirs.std())
+            relit = (theirs - theirs.mean()) * (ours.std() / theirs.std()) + ours.mean()
         else:
-            light = self.grid.mean() - other.grid.mean()
-            difference = self.grid - other.grid - np.clip(light, -_CHANGED, _CHANGED)
-        return float((np.abs(difference).mean(axis=2) > _CHANGED).mean())
+            relit = theirs + np.clip(ours.mean() - theirs.mean(), -_CHANGED, _CHANGED)
+        return min(change, _changed(ours, relit))
+
+    def is_shaken(self, other: "Glance") -> bool:
+        """Whether this is the other picture, moved a little, as on a mount that vibrates."""
+        if self.camera != other.camera:
+            return False
+        edges = (_SHAKE, _SHAKE), (_SHAKE, _SHAKE), (0, 0)
+        padded, (height, width) = np.pad(other.grid, edges, mode="edge"), self.grid.shape[:2]
+        shifts = itertools.product(range(2 * _SHAKE + 1), repeat=2)
+        near = np.stack([padded[y : y + height, x : x + width] for y, x in shifts])
+        if _changed(self.grid, near.mean(axis=0)) > _NOT_SHAKEN:  # in a fine texture, all are near
+            return False
+        return (
+            _changed(self.grid, np.clip(self.grid, near.min(axis=0), near.max(axis=0))) < _CUT / 4
+        )
 
 
 class _Cut(NamedTuple):
@@ -111,8 +129,9 @@ class Watch:
         """False while the second may yet turn out to be the beginning of a fault."""
         if self.fault_since(second.samples[0].number):
             return True
-        changed = self._changed_in > second.samples[-1].number
-        return changed and self._now - self._returned_at > _DOUBT
+        last = second.samples[-1]
+        doubted = self._now - self._returned_at < _DOUBT and self._now - last.elapsed < _WINDOW
+        return self._changed_in > last.number and not doubted
 
     def _mixing(self, glance: Glance, second_clock: bool) -> str | None:
         """Between what the frames keep going back and forth, if they do."""
@@ -141,6 +160,8 @@ class Watch:
         self._dwelt += 1
         if last is None or (change := glance.change_from(last)) < _CUT:
             return False
+        if glance.is_shaken(last):
+            return False
         other_camera = glance.camera != last.camera
         kept = [
             view
@@ -154,6 +175,10 @@ class Watch:
         if counts:
             self._cuts.append(_Cut(self._now, returned))
         return counts and returned
+
+
+def _changed(one: Floats, other: Floats) -> float:
+    return float((np.abs(one - other).sum(axis=2) > 3 * _CHANGED).mean())
 
 
 def _contrast(one: Glance, other: Glance) -> str:
