@@ -1,6 +1,6 @@
 """What a model plans over: everything that it takes from its dataset."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,6 +29,9 @@ class Problem(Record):
     def of(cls, dataset: Dataset) -> "Problem":
         train, catalog = dataset.require("train"), dataset.catalog
         squares = sum(np.einsum("ij,ij", x, x, dtype=np.float64) for x in (train.start, train.goal))
+        encoder, shapes = catalog.encoder, [video.aspects for video in dataset.usable["train"]]
+        if encoder is not None and all(shapes):  # a video of unknown shape could have any
+            encoder = replace(encoder, aspects=tuple(sorted(set().union(*shapes))))
         return cls(
             horizon=train.steps.shape[1],
             observation_dim=dataset.observation_dim,
@@ -36,5 +39,5 @@ class Problem(Record):
             steps=catalog.steps,
             task_mask=dataset.task_steps(),
             feature_rms=float(np.sqrt(squares / (2 * train.start.size))),
-            encoder=catalog.encoder,
+            encoder=encoder,
         )
