@@ -32,6 +32,9 @@ def eval_command(
     closed_loop: Annotated[
         bool, typer.Option("--closed-loop", help="Also replay each video through the guide.")
     ] = False,
+    tasks: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Judge the closed loop by this tasks.csv.")
+    ] = None,
     allow_trained_videos: AllowTrainedFlag = False,
     assignments: Settings = None,
     device: Device = "auto",
@@ -60,6 +63,7 @@ def eval_command(
         settings=settings_from(assignments),
         device=device,
         closed_loop=closed_loop,
+        tasks=tasks,
         allow_trained_videos=allow_trained_videos,
     )
     if plot is not None:
@@ -76,6 +80,7 @@ def eval_command(
 
 def _print(evaluation: "Evaluation") -> None:
     from mtid.evaluation import presentation as words
+    from mtid.evaluation.replay_tables import replay_blocks
 
     model, results = evaluation.model, evaluation.results()
     say(words.summary(evaluation))
@@ -103,8 +108,10 @@ def _print(evaluation: "Evaluation") -> None:
             "For the Noise and Deterministic baselines, train with --set diffusion.process=noise "
             "or deterministic, and pass those checkpoints as --compare."
         )
-    if evaluation.closed_loop is not None:
+    for blocks in replay_blocks(evaluation).values():
         say()
-        say(words.loop_summary(evaluation.closed_loop, evaluation.window))
-        print_table(*words.loop_table(evaluation.closed_loop))
-        say(words.loop_note(evaluation.closed_loop))
+        for block in blocks:
+            if isinstance(block, str):
+                say(block)
+            else:
+                print_table(*block)

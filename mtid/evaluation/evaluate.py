@@ -28,6 +28,7 @@ from mtid.evaluation.predictions import Plans, Predictions, Routes
 from mtid.evaluation.uncertainty import References, Uncertainty
 from mtid.guide.model import Guide
 from mtid.models.base import DDIM_STEPS, ROWS_PER_PASS, PlannerModel
+from mtid.tasks.reading import read_tasks
 from mtid_runtime.core.arrays import Ints
 from mtid_runtime.core.limits import check_samples, check_seed
 from mtid_runtime.core.plan import rank_plans
@@ -91,14 +92,16 @@ def evaluate(
     settings: Mapping[str, object] | None = None,
     device: str = "auto",
     closed_loop: bool = False,
+    tasks: str | Path | None = None,
     allow_trained_videos: bool = False,
 ) -> Evaluation:
     """Plan every test window with the noise that the runtime would use for `seed`.
 
     `compare` names more checkpoints to score on the same windows, such as the Noise and
     Deterministic baselines. `settings` may change the checkpoint's `data.*` settings.
-    `closed_loop` also replays the test videos through the guide. Test videos that any of the
-    checkpoints was trained on are refused, unless `allow_trained_videos` is set.
+    `closed_loop` also replays the test videos through the guide. So does `tasks`, a file whose
+    graphs then judge the answers. Test videos that any of the checkpoints was trained on are
+    refused, unless `allow_trained_videos` is set.
     """
     check_seed(seed)
     check_samples(samples)
@@ -107,9 +110,12 @@ def evaluate(
     target = choose_device(device)
     model = load_model(checkpoint, target)
     problem, config = model.problem, model.config.updated(settings or {}).data
+    closed_loop |= tasks is not None
     if closed_loop and model.guide is None:
         add = command_line("mtid", "guide", "--ckpt", checkpoint, "--data", data, "--out", "NEW.pt")
         raise InputError(f"The closed loop needs a guide, and {checkpoint} has none. Run: {add}")
+    names = problem.tasks, problem.steps, problem.task_mask
+    graphs = {} if tasks is None else read_tasks(Path(tasks), *names)
     if config.window != model.config.data.window:
         warnings.warn(
             f"{checkpoint} was trained with the {model.config.data.window} window and is evaluated "
@@ -148,8 +154,8 @@ def evaluate(
     guide = routes and (
         result if plans is routes.plans else _summarise_plans("Guide", routes.plans, test)
     )
-    order = None if model.guide is None else model.guide.knowledge.sequences
-    predictions = Predictions(dataset, problem, plans, routes, order)
+    knowledge = None if model.guide is None else model.guide.knowledge
+    predictions = Predictions(dataset, problem, plans, routes, knowledge, graphs)
     return Evaluation(
         model=result,
         baselines=baselines,
@@ -158,7 +164,7 @@ def evaluate(
         split=dataset.split_source,
         guide=guide,
         calibration=routes and calibration(routes.confidence, predictions.right(routes.plans)),
-        closed_loop=replay(model.guide, dataset) if closed_loop and model.guide else None,
+        closed_loop=replay(model.guide, dataset, graphs) if closed_loop and model.guide else None,
         window=config.window,
         trained_window=model.config.data.window,
         trained_videos=trained_videos,

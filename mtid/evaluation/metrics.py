@@ -55,12 +55,24 @@ def bootstrap_intervals(predicted: Ints, true: Ints, video: Ints) -> dict[str, l
     _, index, counts = np.unique(video, return_inverse=True, return_counts=True)
     totals = np.zeros((len(counts), 3))
     np.add.at(totals, index, window_scores(predicted, true))
-    stream = np.random.RandomState(0)
-    shape, blocks = (_RESAMPLES_AT_ONCE, len(counts)), BOOTSTRAP_RESAMPLES // _RESAMPLES_AT_ONCE
-    draws = (stream.randint(len(counts), size=shape) for _ in range(blocks))
-    means = [totals[draw].sum(axis=1) / counts[draw].sum(axis=1, keepdims=True) for draw in draws]
-    bounds = np.percentile(np.concatenate(means), [2.5, 97.5], axis=0).T.tolist()
+    bounds = resampled_bounds(totals, counts[:, None]).tolist()
     return dict(zip(Scores.__dataclass_fields__, bounds, strict=True))
+
+
+def resampled_bounds(totals: Floats, counts: Array) -> Floats:
+    """The 95% intervals (F, 2) of F means, from each video's totals and counts, (videos, F).
+
+    A resample in which a figure has nothing to count is left out of its interval.
+    """
+    stream, videos, means = np.random.RandomState(0), len(totals), []
+    for _ in range(BOOTSTRAP_RESAMPLES // _RESAMPLES_AT_ONCE):
+        draws = stream.randint(videos, size=(_RESAMPLES_AT_ONCE, videos))
+        times = np.zeros(draws.shape)
+        np.add.at(times, (np.arange(len(draws))[:, None], draws), 1)
+        with np.errstate(invalid="ignore"):
+            means.append(times @ totals / (times @ counts))
+    bounds: Floats = np.nanpercentile(np.concatenate(means), [2.5, 97.5], axis=0).T
+    return bounds
 
 
 def error_by_position(predicted: Ints, true: Ints) -> list[float]:

@@ -1,6 +1,7 @@
 """What was planned for each test window, and its CSV file."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from mtid.data.dataset import Dataset
 from mtid.data.windows import Windows
 from mtid.labels.tables import csv_bytes
 from mtid.problem import Problem
+from mtid_runtime.bundle.knowledge import Knowledge
+from mtid_runtime.bundle.task_graph import TaskGraph
 from mtid_runtime.core.arrays import Array, Floats, Ints
 from mtid_runtime.core.atomic import check_output, starts_with, write_bytes
 from mtid_runtime.errors import InputError
@@ -38,7 +41,8 @@ class Predictions:
     problem: Problem
     plans: Plans
     routes: Routes | None
-    learned_order: tuple[tuple[tuple[int, ...], ...], ...] | None  # the guide's videos, by task
+    knowledge: Knowledge | None  # the guide's
+    judges: Mapping[int, TaskGraph] = field(default_factory=dict)  # the graphs of `--tasks`
 
     @property
     def test(self) -> Windows:

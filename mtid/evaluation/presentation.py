@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from mtid.config import WindowSetting
-from mtid.evaluation.closed_loop import ClosedLoop
 from mtid.evaluation.evaluate import Evaluation, Result
 from mtid_runtime.core.atomic import check_output, publish, starts_with
 from mtid_runtime.core.text import printable
@@ -33,41 +31,6 @@ def confidence_note(evaluation: Evaluation) -> str | None:
         f"The guide's mean confidence is {evaluation.calibration.confidence:.1f}%, and "
         f"{evaluation.guide.sr:.1f}% of its routes are right. Of the quarter that it is surest "
         f"of, {evaluation.calibration.surest_quarter_sr:.1f}% are."
-    )
-
-
-def loop_summary(loop: ClosedLoop, window: WindowSetting) -> str:
-    text = (
-        f"Closed loop: {loop.boundaries} step boundaries in {loop.videos} videos, with the true "
-        "steps so far, no goal and no task."
-    )
-    if window != "before":
-        text += (
-            f" The {window} window sees the next step begin, which a robot cannot; train with "
-            "--window before to measure what it would get."
-        )
-    return text
-
-
-def loop_table(loop: ClosedLoop) -> Table:
-    columns = {
-        "Next step": "next_step",
-        "Edit score": "edit_score",
-        "Whole route": "route_right",
-        "Finished at the end": "finished_at_end",
-        "Finished early": "finished_early",
-    }
-    return ["Route from", *columns], [
-        [name, *(f"{getattr(scores, key):.1f}" for key in columns.values())]
-        for name, scores in (("Guide", loop.guide), ("done alone", loop.done_alone))
-    ]
-
-
-def loop_note(loop: ClosedLoop) -> str:
-    return (
-        'Percent. "done alone" has the history and no observation. The guide\'s mean confidence is '
-        f"{loop.guide.next_confidence:.1f} for the next step and {loop.guide.route_confidence:.1f} "
-        f"for the whole route; {loop.familiar:.1f}% of the observations are familiar."
     )
 
 

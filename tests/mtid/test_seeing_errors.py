@@ -176,7 +176,8 @@ def test_a_guide_alone_has_one_row_and_the_same_routes(run_eval, guide_alone, tm
     beside = run_eval("--json", "--compare", guide_alone).json
     assert beside["baselines"][str(guide_alone)] | {"name": "Guide"} == beside["guide"]
     alone = run_eval("--closed-loop", "--report", tmp_path / "r.html", ckpt=guide_alone).out
-    assert alone.count("[") == 3 * 3 and "done alone" in alone  # itself and two baselines
+    assert alone.partition("Closed loop")[0].count("[") == 3 * 3  # itself and two baselines
+    assert "done alone" in alone and "Threshold" in alone
     assert Page(tmp_path / "r.html").texts.count("Planner") == 1  # the heading, and no lane
 
 

@@ -12,13 +12,14 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from mtid import pages
-from mtid.evaluation import presentation
+from mtid.evaluation import presentation, replay_tables
 from mtid.evaluation.evaluate import Evaluation
 from mtid.evaluation.metrics import Calibration
 from mtid.evaluation.predictions import Predictions
-from mtid.evaluation.report import breakdown
+from mtid.evaluation.report import breakdown, graph
 from mtid.evaluation.report.breakdown import TaskErrors, VideoErrors
 from mtid.evaluation.report.order import LEAST_SHARE, Order, task_order
+from mtid.tasks.listing import ListedTask, list_task
 from mtid_runtime.errors import InputError
 
 _COMMAND = "mtid eval"
@@ -32,6 +33,7 @@ class TaskSection:
     order: Order
     videos: list[VideoErrors]
     numbers: dict[int, int]
+    graphs: dict[str, ListedTask]  # by caption
 
 
 def check_report_output(path: Path) -> None:
@@ -42,8 +44,9 @@ def check_report_output(path: Path) -> None:
 
 def write_report(evaluation: Evaluation, path: Path) -> None:
     check_report_output(path)
-    predictions, folder = evaluation.predictions, files(__package__)
+    predictions = evaluation.predictions
     environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
         finalize=pages.text,
         undefined=jinja2.StrictUndefined,
@@ -51,10 +54,12 @@ def write_report(evaluation: Evaluation, path: Path) -> None:
         lstrip_blocks=True,
     )
     environment.filters["clock"] = _clock
-    body = environment.from_string((folder / "report.html").read_text("utf-8")).render(
+    environment.globals |= {"graph": graph, "table": pages.table}
+    body = environment.get_template("report.html").render(
         evaluation=evaluation,
         words=presentation,
-        table=pages.table,
+        replays=replay_tables.replay_blocks(evaluation),
+        threshold_table=replay_tables.threshold_table,
         data=predictions.dataset.catalog.root,
         problem=predictions.problem,
         lanes=list(breakdown.lanes(predictions)),
@@ -64,7 +69,7 @@ def write_report(evaluation: Evaluation, path: Path) -> None:
         confidence_plot=evaluation.calibration and _confidence_plot(evaluation.calibration),
         least_share=LEAST_SHARE,
     )
-    style = (folder / "report.css").read_text("utf-8")
+    style = (files(__package__) / "report.css").read_text("utf-8")
     pages.write_page(path, _COMMAND, "MTID evaluation", [Markup(body)], style)
 
 
@@ -78,14 +83,24 @@ def _task_sections(predictions: Predictions) -> list[TaskSection]:
         own = sorted(videos[errors.task], key=lambda video: video.sr)
         shown = [s for video in own for m in video.moments for s in (m.step, *m.planned)]
         steps = dict.fromkeys(order.rows[1:-1] + shown)
-        sections.append(TaskSection(errors, order, own, {s: n for n, s in enumerate(steps, 1)}))
+        numbers = {step: number for number, step in enumerate(steps, 1)}
+        sections.append(TaskSection(errors, order, own, numbers, _graphs(predictions, errors.task)))
     return sections
+
+
+def _graphs(predictions: Predictions, task: int) -> dict[str, ListedTask]:
+    if (knowledge := predictions.knowledge) is None:
+        return {}
+    own = list_task(knowledge, task, knowledge.graphs[task])
+    judge = list_task(knowledge, task, predictions.judges.get(task, knowledge.graphs[task]))
+    graphs = {f"The guide's task graph, as it was {'given' if own.given else 'learnt'}": own}
+    return graphs if judge.steps == own.steps else graphs | {"The task graph of --tasks": judge}
 
 
 def _training_sequences(predictions: Predictions) -> Sequence[Sequence[Sequence[int]]]:
     """Each task's videos as step ids: those that the guide learned, else the training split."""
-    if predictions.learned_order is not None:
-        return predictions.learned_order
+    if predictions.knowledge is not None:
+        return predictions.knowledge.sequences
     sequences: list[list[list[int]]] = [[] for _ in predictions.problem.tasks]
     for video in predictions.dataset.read_videos("train"):
         sequences[video.task].append([step.id for step in video.steps])
