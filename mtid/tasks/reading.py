@@ -5,6 +5,7 @@ import graphlib
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -20,7 +21,6 @@ COLUMNS = ("task", "step", "needs", "times")
 
 _ADVICE = "The header must name step and needs, and may name task and times."
 _NO_NEED = ("-", "\N{EN DASH}", "\N{EM DASH}", "none", "nothing", "n/a")
-_WHOLE_NUMBER = re.compile(r"[x×]? ?(\d{1,9})(?:[.,]0*)? ?[x×]?", re.IGNORECASE)
 _LIKE_TIMES = ("times", "count", "repeats", "repetitions", "quantity", "optional", "required")
 _LONGEST_SHOWN = 200
 _CYCLE_SHOWN = 12
@@ -102,8 +102,9 @@ def read_tasks(
 
 
 def _times(cell: str) -> int:
-    if (number := _WHOLE_NUMBER.fullmatch(cell)) and int(number[1]) <= MAX_TIMES:
-        return int(number[1])
+    with suppress(ValueError):
+        if (number := float(cell.strip("xX×").replace(",", "."))) in range(MAX_TIMES + 1):
+            return int(number)
     raise ValueError(
         f"times is {cell[:_LONGEST_SHOWN]!r}; expected a whole number up to {MAX_TIMES}, or 0 for "
         "an optional step"

@@ -82,7 +82,7 @@ def test_retrieval_on_real_features(shared, name, expected):
 def test_the_command_with_samples_baselines_and_a_plot(cli, trained, recordings, tmp_path):
     flags = []
     for process in ("noise", "deterministic"):
-        settings = QUICK_TRAINING | {"diffusion.process": process}
+        settings = QUICK_TRAINING | {"diffusion.process": process, "data.window": "pdpp"}
         train(
             recordings,
             3,
