@@ -8,11 +8,13 @@ from mtid_runtime.backends.onnx_sessions import share_thread_pool
 from mtid_runtime.core.plan import Alternative, Plan
 from mtid_runtime.errors import MtidError, MtidWarning
 from mtid_runtime.planner import Planner
+from mtid_runtime.robot.journal.writer import Journal
 from mtid_runtime.robot.session import Session
 from mtid_runtime.routing.route import Route, RouteAlternative
 
 __all__ = [
     "Alternative",
+    "Journal",
     "MtidError",
     "MtidWarning",
     "Plan",

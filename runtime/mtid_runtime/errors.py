@@ -21,6 +21,10 @@ class DamagedPictureError(InputError):
     """A picture whose data is cut off or corrupt. A stream can drop it and go on."""
 
 
+class NoRunError(InputError):
+    """A session whose run has not begun, has ended, or was not resumed."""
+
+
 class DataError(MtidError):
     """A dataset that cannot be read."""
 
@@ -59,6 +63,10 @@ class EncoderError(MtidError):
 
 class OutputError(MtidError):
     """A result that cannot be written. Whatever was at its path is unchanged."""
+
+
+class JournalError(OutputError):
+    """A journal that cannot be opened, or a change that it cannot keep, and so is refused."""
 
 
 class MissingExtraError(MtidError, ImportError):

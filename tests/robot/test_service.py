@@ -12,7 +12,7 @@ import subprocess
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
 import httpx
@@ -29,39 +29,22 @@ from mtid_runtime import Planner
 from mtid_runtime.errors import BackendError
 from mtid_runtime.report import as_json
 from mtid_runtime.robot.service import gate, routes
-from mtid_runtime.robot.service.server import bind, create_server, read_token
-from mtid_runtime.robot.session import Session
+from mtid_runtime.robot.service.server import read_token
 from mtid_runtime.routing.query import RouteQuery, Run
 from tests.robot.blocks import STEPS, TASK, picture_file, running, stretches
+from tests.robot.serving import JSON, NUMBERS, refused, serving
 from tests.videos import plain
 from tests.waiting import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::mtid_runtime.MtidWarning")
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-NUMBERS = [0.5] * 24
-JSON = {"content-type": "application/json"}
-
-
-@contextmanager
-def serving(planner, token=None):
-    with bind("127.0.0.1", 0, token) as listener, Session(planner, max_age=600) as session:
-        server = create_server(session, token)
-        listener.listen()
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
-        try:
-            with httpx.Client(base_url=url, timeout=300, trust_env=False) as client:
-                client.session = session
-                yield client
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 @pytest.fixture(scope="module")
 def client(planner):
     with serving(planner) as client:
+        client.put("/session")
         yield client
 
 
@@ -73,12 +56,6 @@ def diffusion(bundle):
 
 def picture(frame, kind="PNG"):
     return {"picture": base64.encodebytes(picture_file(frame, kind)).decode()}
-
-
-def refused(reply, status, *words):
-    assert reply.status_code == status, reply.text
-    assert all(word in reply.json()["error"] for word in words), reply.text
-    return True
 
 
 def test_health_and_model(client, diffusion, planner):
@@ -114,7 +91,7 @@ def test_python_and_http_take_the_arguments_of_one_query(client):
     assert {argument.name: argument.default for argument in others} == defaults
     assert set(schemas["RouteRequest"]["properties"]) == {start.name, *defaults}
     assert schemas["RouteRequest"]["required"] == [start.name]
-    assert set(schemas["SessionSettings"]["properties"]) == set(vars(Run()))
+    assert set(schemas["SessionSettings"]["properties"]) == {*vars(Run()), "follow", "id"}
 
 
 def test_pictures_are_observations(client, planner):
@@ -127,8 +104,8 @@ def test_pictures_are_observations(client, planner):
 
 def test_a_camera_and_a_session_follow_a_task_to_its_end(planner):
     with serving(planner) as client:
-        assert refused(client.post("/session/route"), 409, "needs 3 s")
         assert client.put("/session", json={"task": TASK}).json()["done"] == []
+        assert refused(client.post("/session/route"), 409, "needs 3 s")
         for number, stretch in enumerate(stretches()):
             for frame, seconds in stretch:
                 sent = client.post(f"/frames?timestamp={seconds}", content=picture_file(frame))
@@ -140,9 +117,9 @@ def test_a_camera_and_a_session_follow_a_task_to_its_end(planner):
             for step in route["steps"][:1]:
                 client.post("/session/done", json={"step": step})
         client.post("/session/avoid", json={"step": STEPS[0]})
-        progress = {"goal": None, "task": TASK, "done": STEPS, "avoid": STEPS[:1]}
+        progress = {"goal": None, "task": TASK, "done": STEPS, "avoid": STEPS[:1], "skip": []}
         assert client.get("/session").json() == progress
-        client.session.camera.max_age = 1e-6
+        client.sessions.find("default").camera.max_age = 1e-6
         assert refused(client.post("/route", json={"start": "camera"}), 409, "stale")
         assert "stale" in client.get("/health").json()["camera"]["problem"]
 
@@ -165,9 +142,8 @@ def test_a_camera_and_a_session_follow_a_task_to_its_end(planner):
         ("/route", {"start": NUMBERS, "done": "stack red"}, "done must be"),
         ("/route", {"start": NUMBERS, "lenght": 3}, "lenght is not known"),
         ("/session/route", {"done": []}, "done is not known. This request takes start, length"),
-        ("/session/done", {}, "step is missing. This request takes step."),
+        ("/session/done", {}, "step is missing. This request takes step, id."),
         ("/route", {"start": NUMBERS, "length": 65}, "length must be"),
-        ("/route", {"start": NUMBERS, "goal": STEPS[0], "avoid": STEPS, "done": []}, "avoid"),
         ("/route", {}, "start is missing"),
         ("/route", [], "must be an object"),
         ("/route", None, "object"),
@@ -176,6 +152,13 @@ def test_a_camera_and_a_session_follow_a_task_to_its_end(planner):
         ("/plan", {"start": NUMBERS, "goal": NUMBERS, "samples": 1001}, "at most 1000"),
         ("/plan", {"start": NUMBERS, "goal": NUMBERS, "noise": [1]}, "noise has shape"),
         ("/session/done", {"step": "nothing"}, "Unknown step"),
+        ("/session/skip", {"step": STEPS[0], "id": 1.5}, "id must be text or a whole number"),
+        ("/session/done", {"step": STEPS[0], "id": ""}, "1 to 200 characters"),
+        ("/session/done?sesion=left", {"step": STEPS[0]}, "takes only one session"),
+        ("/session/route?session=a&session=b", {}, "takes only one session"),
+        ("/session/route?session=", {}, "1 to 64 printable"),
+        ("/frames?timestamp=1&session=caf%E9", {}, "1 to 64 printable"),
+        ("/frames?timestamp=nan", {}, "finite"),
         ("/frames?timestamp=soon", {}, "time in seconds"),
         ("/frames?timestamp=1", {}, "The frame is not a readable picture"),
     ],
@@ -306,7 +289,7 @@ def test_the_command_checks_its_address_and_token_first(cli, tmp_path, monkeypat
 def test_sixteen_clients_get_pythons_answers(client, diffusion):
     def one_client(seed):
         service, name = (client, "route") if seed % 2 else (diffusion, "plan")
-        planner = service.session.planner
+        planner = service.sessions.planner
         for start, goal in np.random.default_rng(seed).standard_normal((4, 2, 24)).tolist():
             reply = service.post(f"/{name}", json={"start": start, "goal": goal})
             assert reply.json() == as_json(getattr(planner, name)(start, goal), planner)

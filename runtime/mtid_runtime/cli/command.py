@@ -20,6 +20,10 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")
 BundleArgument = Annotated[Path, typer.Argument(help="A folder written by mtid-export.")]
 BackendOption = Annotated[str, typer.Option(help=f"auto, {' or '.join(PRECISIONS)}.")]
 PrecisionOption = Annotated[str | None, typer.Option(help=f"One of {', '.join(TABLE)}.")]
+JournalOption = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Record the runs here, and resume them.")
+]
+JournalSizeOption = Annotated[float, typer.Option(help="The journal's size limit, in MB.")]
 
 
 class _Notices(logging.Handler):

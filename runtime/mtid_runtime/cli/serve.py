@@ -1,15 +1,25 @@
 """`mtid-serve`."""
 
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from mtid_runtime.cli.command import BackendOption, BundleArgument, PrecisionOption, new_app
+from mtid_runtime.cli.command import (
+    BackendOption,
+    BundleArgument,
+    JournalOption,
+    JournalSizeOption,
+    PrecisionOption,
+    new_app,
+)
 from mtid_runtime.cli.terminal import notify
 from mtid_runtime.planner import Planner
-from mtid_runtime.robot.session import MAX_AGE, Session
+from mtid_runtime.robot.journal.writer import MAX_MB, Journal
+from mtid_runtime.robot.service.sessions import MAX_SESSIONS, Sessions
+from mtid_runtime.vision.rolling import MAX_AGE
 
 app = new_app()
 
@@ -25,6 +35,14 @@ def serve(
     max_age: Annotated[
         float, typer.Option(help="Seconds without a frame after which the camera is stale.")
     ] = MAX_AGE,
+    noiseless: Annotated[
+        bool, typer.Option("--noiseless", help="The cameras are simulated: equal frames are fine.")
+    ] = False,
+    max_sessions: Annotated[
+        int, typer.Option(min=0, max=1024, help="Named sessions, beside the default one.")
+    ] = MAX_SESSIONS,
+    journal: JournalOption = None,
+    journal_mb: JournalSizeOption = MAX_MB,
     backend: BackendOption = "auto",
     precision: PrecisionOption = None,
     threads: Annotated[int | None, typer.Option(help="Default: every usable core.")] = None,
@@ -35,10 +53,11 @@ def serve(
     token = read_token(token_file)
     with (
         bind(host, port, token) as listener,
+        nullcontext() if journal is None else Journal(journal, journal_mb) as kept,
         Planner.load(bundle, backend, precision, threads=threads) as planner,
-        Session(planner, max_age=max_age) as session,
+        Sessions(planner, kept, max_sessions, max_age=max_age, noiseless=noiseless) as sessions,
     ):
-        server = create_server(session, token)
+        server = create_server(sessions, token)
         # uvicorn raises the signal again once it has stopped, which would skip the clean-up.
         signal.signal(signal.SIGTERM, server.handle_exit)
         listener.listen()
@@ -47,4 +66,6 @@ def serve(
             f"Serving {bundle} with {planner.backend} {planner.precision} at "
             f"http://{address}:{listener.getsockname()[1]}"
         )
+        for notice in sessions.notices:
+            notify(notice)
         server.run([listener])

@@ -21,6 +21,7 @@ EXTRA_OF_MODULE = {
     "transformers": "all",
     "pycuda": "jetson",
     "fastapi": "serve",
+    "prometheus_client": "serve",
     "starlette": "serve",
     "uvicorn": "serve",
 }

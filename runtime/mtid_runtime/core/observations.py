@@ -24,6 +24,14 @@ def as_observation(values: ArrayLike, width: int, name: str) -> Floats:
     return _finite(array, name).reshape(width)
 
 
+def as_row(values: ArrayLike, width: int, name: str) -> Floats:
+    """One second of features as (width,), behind any leading axes of one."""
+    array = _numbers(values, name)
+    if array.shape[-1:] != (width,) or array.size != width:
+        raise InputError(f"{name} has shape {array.shape}; expected one second's {width} values.")
+    return _finite(array, name).reshape(width)
+
+
 def as_observations(values: ArrayLike, width: int, name: str) -> Floats:
     """Any number of observations as (queries, O)."""
     if isinstance(values, list | tuple):

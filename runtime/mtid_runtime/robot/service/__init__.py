@@ -1,1 +1,5 @@
-"""The HTTP service: `server` listens, `gate` admits, `schemas` read, and `routes` answer."""
+"""The HTTP service.
+
+`server` listens on `connections`, `gate` admits, `parsing` and `schemas` read, `routes` answer for
+the `sessions`, and `metrics` count.
+"""

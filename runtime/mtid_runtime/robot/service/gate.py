@@ -4,19 +4,23 @@ import asyncio
 import hmac
 import ipaddress
 import json
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_WAITING = 64
 BODY_SECONDS = 30.0
 FRAMES_PATH = "/frames"
+BODY = "mtid.body"  # its key in the request's scope
+
+_SMALL_BODY = 2**18
+_ROOM = 2 * MAX_BODY_BYTES  # for the larger bodies of one queue, all together
 
 
 def reply(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -31,12 +35,44 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+class _Queue:
+    """Bounds the number of requests under way, and the memory that their bodies hold."""
+
+    def __init__(self) -> None:
+        self._waiting = self._reserved = 0
+        self._freed = asyncio.Event()
+
+    @asynccontextmanager
+    async def place(self) -> AsyncIterator[None]:
+        if self._waiting >= MAX_WAITING:
+            message = f"{MAX_WAITING} requests are already waiting, which is the limit. Try again."
+            raise HTTPException(429, message, {"Retry-After": "1"})
+        self._waiting += 1
+        try:
+            yield
+        finally:
+            self._waiting -= 1
+
+    @asynccontextmanager
+    async def room(self, size: int) -> AsyncIterator[None]:
+        """Until there is room, the rest of the body waits in its connection."""
+        while self._reserved + size > _ROOM:
+            self._freed.clear()
+            await self._freed.wait()
+        self._reserved += size
+        try:
+            yield
+        finally:
+            self._reserved -= size
+            self._freed.set()
+
+
 class Gate:
     """Frames are counted apart from other requests, so that a flood of plans starves no camera."""
 
     def __init__(self, app: ASGIApp, token: str | None) -> None:
         self._app, self._token = app, token
-        self._waiting: Counter[bool] = Counter()
+        self._frames, self._others = _Queue(), _Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -74,17 +110,14 @@ class Gate:
 
     async def _admit(self, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
         frame = scope["path"] == FRAMES_PATH
-        _check_size(int(headers.get("content-length", 0)))
-        if self._waiting[frame] >= MAX_WAITING:
-            message = f"{MAX_WAITING} requests are already waiting, which is the limit. Try again."
-            raise HTTPException(429, message, {"Retry-After": "1"})
-        self._waiting[frame] += 1
-        try:
-            try:
-                body = await asyncio.wait_for(_read_body(receive), BODY_SECONDS)
-            except asyncio.TimeoutError:
-                message = f"The body did not arrive within {BODY_SECONDS:g} s."
-                raise HTTPException(408, message, {"Connection": "close"}) from None
+        queue = self._frames if frame else self._others
+        declared = None if "transfer-encoding" in headers else int(headers.get("content-length", 0))
+        _check_size(declared or 0)
+        async with queue.place(), AsyncExitStack() as held:
+            body = bytearray()
+            if await _read_body(receive, body, _SMALL_BODY):
+                await held.enter_async_context(queue.room(declared or MAX_BODY_BYTES))
+                await _read_body(receive, body, MAX_BODY_BYTES)
             kind = headers.get("content-type", "").partition(";")[0].strip().lower()
             if body and not frame and kind != "application/json":
                 raise HTTPException(
@@ -92,26 +125,33 @@ class Gate:
                 )
             if kind.startswith("multipart/"):
                 raise HTTPException(415, "Send the file's bytes alone, as curl --data-binary does.")
-            unread: list[Message] = [{"type": "http.request", "body": body}]
-
-            async def replay() -> Message:
-                return unread.pop() if unread else await receive()
-
-            await self._app(scope, replay, send)
-        finally:
-            self._waiting[frame] -= 1
+            scope[BODY] = bytes(body)
+            del body
+            try:
+                await self._app(scope, receive, send)
+            finally:
+                scope.pop(BODY, None)  # the connection keeps its last scope
 
 
-async def _read_body(receive: Receive) -> bytes:
-    body, more = bytearray(), True
-    while more:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise HTTPException(400, "The body was cut short.")
-        body += message.get("body", b"")
-        _check_size(len(body))
-        more = message.get("more_body", False)
-    return bytes(body)
+async def _read_body(receive: Receive, body: bytearray, enough: int) -> bool:
+    """Add to `body` until it is whole or over `enough` bytes. Says whether more is to come."""
+
+    async def read() -> bool:
+        more = True
+        while more and len(body) <= enough:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                raise HTTPException(400, "The body was cut short.")
+            body.extend(message.get("body", b""))
+            _check_size(len(body))
+            more = message.get("more_body", False)
+        return more
+
+    try:
+        return await asyncio.wait_for(read(), BODY_SECONDS)
+    except asyncio.TimeoutError:
+        message = f"The body did not arrive within {BODY_SECONDS:g} s."
+        raise HTTPException(408, message, {"Connection": "close"}) from None
 
 
 def _check_size(size: int) -> None:

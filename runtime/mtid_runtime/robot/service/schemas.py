@@ -3,24 +3,19 @@
 A request gives only the JSON form of its arguments. What they may hold is for the planner to check.
 """
 
-import codecs
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypeVar, cast
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import Field, StrictFloat, StrictInt, WrapValidator
-from pydantic_core import from_json
-from starlette.exceptions import HTTPException
+from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr, WrapValidator
 
 from mtid_runtime.core.plan import Alternative
-from mtid_runtime.core.records import FieldError, KeysError, Record, field_schemas, from_plain
-from mtid_runtime.errors import InputError
+from mtid_runtime.core.records import FieldError, Record
+from mtid_runtime.robot.service.parsing import few_keys
 from mtid_runtime.routing.query import MAX_NAMES, RouteQuery
 from mtid_runtime.routing.route import Route
 
 MAX_SAMPLES = 1_000
 MAX_PICTURE_PIXELS = 64_000_000
-
-_MAX_KEYS = 32
 
 T = TypeVar("T")
 
@@ -30,33 +25,11 @@ def _expected(forms: str) -> WrapValidator:
 
     def validate(value: object, handler: Any) -> object:
         try:
-            return handler(_few_keys(value))
+            return handler(few_keys(value))
         except ValueError:
             raise FieldError(f"must be {forms}") from None
 
     return WrapValidator(validate)
-
-
-def _few_keys(value: object) -> object:
-    """Each unknown key would cost an error record of its own."""
-    if isinstance(value, dict) and len(value) > _MAX_KEYS:
-        raise ValueError(f"the content must have a few keys, not {len(value):,}")
-    return value
-
-
-def read_request(record: type[T], body: bytes) -> T:
-    """Its parser is several times faster on numbers than Python's, and limits their nesting."""
-    try:
-        value = from_json(body.removeprefix(codecs.BOM_UTF8) or b"{}")
-    except ValueError as error:
-        raise HTTPException(400, f"The body is not JSON in UTF-8: {error}") from None
-    try:
-        return from_plain(record, _few_keys(value))
-    except KeysError as error:
-        keys = ", ".join(field_schemas(cast(type, record)))
-        raise InputError(f"{error}. This request takes {keys}.") from None
-    except ValueError as error:
-        raise InputError(f"{error}.") from None
 
 
 _List = Annotated[list[T], Field(fail_fast=True)]
@@ -77,6 +50,7 @@ _GOAL = "An observation; a picture; the name of the last step; or null, for the 
 Scene = Numbers | Picture
 Start = Annotated[Scene | Literal["camera"], _expected(f'"camera", {_SCENE}')]
 Goal = Annotated[Scene | Name | None, _expected(f"a step's name, {_SCENE}")]
+Id = Annotated[StrictStr | StrictInt | None, _expected("text or a whole number")]
 
 
 @dataclass(frozen=True)
@@ -92,11 +66,22 @@ class PlanRequest(Record):
 
 
 @dataclass(frozen=True)
-class SessionSettings(Record):
+class RunSettings(Record):
     goal: Annotated[Goal, Field(description=_GOAL)] = None
     task: Name | None = None
     done: Names | None = field(default_factory=list)
     avoid: Names = field(default_factory=list)
+    """Steps that cannot be done. They block the steps that need them."""
+    skip: Names = field(default_factory=list)
+    """Steps that are waived: they count as met, though not done."""
+
+
+@dataclass(frozen=True)
+class SessionSettings(RunSettings):
+    follow: StrictBool = False
+    """Let the camera tell what is done."""
+    id: Id = None
+    """If the present run began with this id, it goes on, so a retry wipes nothing."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +92,7 @@ class SessionRouteRequest(Record):
 
 
 @dataclass(frozen=True)
-class RouteRequest(SessionSettings, SessionRouteRequest):
+class RouteRequest(RunSettings, SessionRouteRequest):
     start: Start = field()  # has no default here
     """An observation; a picture; or "camera", for the last three seconds sent to /frames."""
     done: Names | None = None
@@ -117,6 +102,40 @@ class RouteRequest(SessionSettings, SessionRouteRequest):
 @dataclass(frozen=True)
 class Step(Record):
     step: Name
+    id: Id = None
+    """A repeat of an id within a run changes nothing, so a retry is safe."""
+
+
+@dataclass(frozen=True)
+class Row(Record):
+    row: Annotated[Numbers, _expected("a list of numbers")]
+    """One second of features: a third of an observation."""
+    timestamp: StrictFloat
+    """In seconds. A repeat is dropped, so a retry is safe."""
+
+
+@dataclass(frozen=True)
+class BeliefReply(Record):
+    task: str
+    current: str | None
+    done: list[str]
+    confidence: float
+    task_confidence: float
+    familiar: bool
+    on_task: bool
+
+
+@dataclass(frozen=True)
+class SessionReply(RunSettings):
+    follow: bool = False
+    belief: BeliefReply | None = None
+    """Only a run that follows has `follow` and `belief`."""
+
+
+@dataclass(frozen=True)
+class Ended(Record):
+    ended: bool
+    """False if there was no run, as after a retry."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +151,8 @@ class CameraState(Record):
     """Seconds since the last frame with a new timestamp; null before the first."""
     problem: str | None
     """Why the camera is not ready."""
+    dropped: int
+    """Damaged frames so far."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +161,7 @@ class Health(Record):
     backend: str
     precision: str
     camera: CameraState | None
-    """Null for a bundle without an encoder."""
+    """Null for a bundle that takes no live camera."""
 
 
 @dataclass(frozen=True)
@@ -174,7 +195,13 @@ class PlanReply(Record):
     precision: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RouteReply(Route, Record):
     backend: str
     precision: str
+
+
+@dataclass(frozen=True)
+class SessionRouteReply(RouteReply):
+    belief: BeliefReply | None = None
+    """Only a run that follows has it."""

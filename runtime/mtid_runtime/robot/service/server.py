@@ -9,9 +9,10 @@ import uvicorn
 
 from mtid_runtime.core.limits import check_range
 from mtid_runtime.errors import InputError
+from mtid_runtime.robot.service.connections import Connection
 from mtid_runtime.robot.service.gate import is_loopback
 from mtid_runtime.robot.service.routes import create_app
-from mtid_runtime.robot.session import Session
+from mtid_runtime.robot.service.sessions import Sessions
 
 TOKEN_VARIABLE = "MTID_TOKEN"
 _MAX_TOKEN = 1024
@@ -55,11 +56,11 @@ def bind(host: str, port: int, token: str | None) -> socket.socket:
     return listener
 
 
-def create_server(session: Session, token: str | None = None) -> uvicorn.Server:
+def create_server(sessions: Sessions, token: str | None = None) -> uvicorn.Server:
     """Its `run([listener])` ends on SIGTERM or Ctrl-C, once the requests under way are answered."""
     config = uvicorn.Config(
-        create_app(session, token),
-        http="h11",  # httptools gains little, and takes headers of any size
+        create_app(sessions, token),
+        http=Connection,  # on h11: httptools gains little, and takes headers of any size
         ws="none",
         log_level="warning",
         access_log=False,
