@@ -9,6 +9,11 @@ from mtid_runtime.errors import MissingExtraError
 EXTRA_OF_MODULE = {
     "av": "video",
     "PIL": "video",
+    "mcap": "robot-data",
+    "pyarrow": "robot-data",
+    "rosbags": "robot-data",
+    "ruamel": "robot-data",
+    "zstandard": "robot-data",
     "chardet": "all",
     "huggingface_hub": "all",
     "jinja2": "all",
