@@ -114,12 +114,15 @@ def test_the_plain_and_video_installs_plan(robot, bundle, checkpoint, camera_bun
     check_video(run, camera_bundle, tmp_path)
 
 
-def test_the_jetson_extra_keeps_numpy_1_on_jetpack_6_only(wheel):
+@pytest.mark.parametrize(
+    ("extra", "old", "new"), [("jetson", "3.10", "3.12"), ("ros", "3.12", "3.14")]
+)
+def test_an_extra_keeps_numpy_1_only_where_the_system_was_built_for_it(wheel, extra, old, new):
     def allows_numpy_2(python):
-        needed = requirements(wheel, "jetson", python)
+        needed = requirements(wheel, extra, python)
         return all("2.2" in each.specifier for each in needed if each.name == "numpy")
 
-    assert (allows_numpy_2("3.10"), allows_numpy_2("3.12")) == (False, True)
+    assert (allows_numpy_2(old), allows_numpy_2(new)) == (False, True)
 
 
 def check_video(run, bundle, folder):

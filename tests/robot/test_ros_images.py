@@ -1,10 +1,12 @@
 """The part of `mtid-ros` that runs without ROS."""
 
+import io
 import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from mtid_runtime.errors import InputError
 from mtid_runtime.robot.ros.images import image_pixels
@@ -53,7 +55,7 @@ def test_grey_keeps_its_layout_in_either_byte_order():
 @pytest.mark.parametrize(
     ("message", "words"),
     [
-        (image("16UC1", [[0] * 16] * 8), "16UC1"),
+        (image("16UC1", [[0] * 16] * 8), "depths.*16UC1"),
         (image("8UC3", ROWS["rgb8"]), "does not name its colours"),
         (image("rgb8", ROWS["rgb8"][:7]), "needs 8 rows"),
         (image("rgba8", ROWS["rgb8"]), "step of 24"),
@@ -64,6 +66,61 @@ def test_grey_keeps_its_layout_in_either_byte_order():
 def test_an_image_that_cannot_be_read_is_explained(message, words):
     with pytest.raises(InputError, match=words):
         image_pixels(message)
+
+
+def compressed(form, pixels):
+    codec = "PNG" if "png" in form else "JPEG"
+    Image.fromarray(np.array(pixels, np.uint8)).save(content := io.BytesIO(), codec, quality=100)
+    return SimpleNamespace(format=form, data=np.frombuffer(content.getvalue(), np.uint8))
+
+
+COLOUR, GREY = np.full((8, 8, 3), (R, G, B)), np.full((8, 8), Y)
+
+
+@pytest.mark.parametrize(
+    ("form", "packed"),
+    [
+        ("jpeg", COLOUR),
+        ("", COLOUR),
+        ("rgb8; jpeg compressed bgr8", COLOUR),
+        ("bgra8; png compressed bgr8", COLOUR),
+        ("rgb8;jpeg compressed rgb8", COLOUR),
+        ("yuv422_yuy2; jpeg compressed bgr8", COLOUR),
+        ("bayer_rggb8; png compressed ", ROWS["bayer_rggb8"]),
+        ("bayer_rggb8; jpeg compressed ", ROWS["bayer_rggb8"]),
+        ("bayer_rggb8; jpeg compressed bayer_rggb8", ROWS["bayer_rggb8"]),
+    ],
+)
+def test_a_compressed_image_that_has_its_colours_gives_them(form, packed):
+    np.testing.assert_allclose(image_pixels(compressed(form, packed)), COLOUR, atol=3)
+
+
+def test_a_grey_camera_may_be_compressed():
+    for form in (
+        "mono8; jpeg compressed mono8",
+        "mono16; png compressed ",
+        "8UC1; png compressed ",
+    ):
+        assert (image_pixels(compressed(form, GREY)) == Y).all()
+
+
+@pytest.mark.parametrize(
+    ("form", "words"),
+    [
+        ("bayer_grbg8; jpeg compressed mono8", "colours were lost"),
+        ("yuv422; jpeg compressed mono8", "colours were lost"),
+        ("yuv422_yuy2; png compressed ", "colours were lost"),
+        ("nv21; png compressed ", "colours were lost"),
+        ("8UC3; png compressed ", "colours were lost"),
+        ("16UC1; jpeg compressed mono8", "depths"),
+        ("16UC1; png compressed ", "depths"),
+        ("32FC1; compressedDepth rvl", "depths"),
+        ("mono16; compressedDepth png", "depths"),
+    ],
+)
+def test_a_compressed_image_without_its_colours_is_refused(form, words):
+    with pytest.raises(InputError, match=words):
+        image_pixels(compressed(form, GREY))
 
 
 def test_without_ros_it_says_what_to_source(cli, monkeypatch):

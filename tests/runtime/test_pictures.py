@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from mtid_runtime.errors import InputError
+from mtid_runtime.errors import DamagedPictureError, InputError
 from mtid_runtime.vision.media import media_kind
 from mtid_runtime.vision.pictures import decode_picture, read_picture
+from tests.videos import jpeg
 
 PIXELS = np.random.default_rng(0).integers(256, size=(70, 50, 3), dtype=np.uint8)
 
@@ -42,6 +43,31 @@ def test_a_path_its_bytes_and_its_image_are_turned_alike(tmp_path, orientation, 
         found.append(decode_picture(path.read_bytes()))
     assert upright.shape == ((50, 70, 3) if orientation > 4 else (70, 50, 3))
     assert all(np.array_equal(pixels, upright) for pixels in found)
+
+
+JPEG_KINDS = [{}, {"optimize": True}, {"progressive": True}, {"restart_marker_rows": 1}]
+
+
+@pytest.mark.parametrize("kind", JPEG_KINDS)
+@pytest.mark.parametrize("share", [0.5, 0.7, 0.9])
+def test_a_jpeg_whose_data_stops_is_damaged_whatever_follows(tmp_path, kind, share):
+    whole, end = jpeg(np.tile(PIXELS, (3, 3, 1)), **kind), b"\xff\xd9"
+    part = whole[: int(share * len(whole))]
+    for rest in (b"", end, end + bytes(500), bytes(20 * len(whole)) + end):
+        with pytest.raises(DamagedPictureError):
+            decode_picture(part + rest)
+    (tmp_path / "p.jpg").write_bytes(part + end)
+    with pytest.raises(DamagedPictureError, match=r"p\.jpg"):
+        read_picture(tmp_path / "p.jpg")
+
+
+@pytest.mark.parametrize("kind", JPEG_KINDS)
+def test_a_whole_jpeg_may_be_padded_or_end_in_a_plain_area(kind):
+    for height in range(400, 464, 8):
+        whole = jpeg(np.pad(PIXELS, ((0, height), (0, 270), (0, 0))), **kind)
+        scans, end = whole[:-2], whole[-2:]
+        for content in (whole + bytes(99), scans + bytes(999) + end, scans + b"\1\2\3" + end):
+            np.testing.assert_array_equal(decode_picture(content), decode_picture(whole))
 
 
 def test_an_image_with_a_palette_gives_its_colours():

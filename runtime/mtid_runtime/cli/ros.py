@@ -1,13 +1,22 @@
 """`mtid-ros`."""
 
+from contextlib import nullcontext
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from mtid_runtime.cli.command import BackendOption, BundleArgument, PrecisionOption, new_app
+from mtid_runtime.cli.command import (
+    BackendOption,
+    BundleArgument,
+    JournalOption,
+    JournalSizeOption,
+    PrecisionOption,
+    new_app,
+)
 from mtid_runtime.errors import InputError, MissingExtraError
 from mtid_runtime.planner import Planner
+from mtid_runtime.robot.journal.writer import MAX_MB, Journal
 
 app = new_app()
 
@@ -29,6 +38,8 @@ class _WithRosArguments(TyperCommand):
 def ros(
     context: typer.Context,
     bundle: BundleArgument,
+    journal: JournalOption = None,
+    journal_mb: JournalSizeOption = MAX_MB,
     backend: BackendOption = "auto",
     precision: PrecisionOption = None,
     threads: Annotated[int | None, typer.Option(help="Default: every usable core.")] = None,
@@ -44,7 +55,8 @@ def ros(
     except ImportError as error:
         raise MissingExtraError(
             f"This needs ROS 2 ({error}). Run `source /opt/ros/humble/setup.bash`, or your own "
-            "release's, and use the Python version that ROS was built for."
+            "release's, and install MTID in an environment made by ROS's Python with "
+            "`python3 -m venv --system-site-packages`."
         ) from None
 
     try:
@@ -55,9 +67,12 @@ def ros(
             "--backend go before --ros-args."
         ) from None
     try:
-        with Planner.load(bundle, backend, precision, threads=threads) as planner:
+        with (
+            nullcontext() if journal is None else Journal(journal, journal_mb) as kept,
+            Planner.load(bundle, backend, precision, threads=threads) as planner,
+        ):
             node = rclpy.create_node("mtid")
-            with RouteNode(node, planner):
+            with RouteNode(node, planner, kept):
                 node.get_logger().info(f"Routing with {planner.backend} {planner.precision}.")
                 try:
                     rclpy.spin(node)
