@@ -25,7 +25,9 @@ from mtid_runtime.errors import InputError
 def convert_command(
     source: Annotated[
         Path,
-        typer.Argument(help="An MS-TCN folder; or .eaf, Label Studio .json, .csv or .xlsx files."),
+        typer.Argument(
+            help="An MS-TCN folder; or files of ELAN, Label Studio or BORIS, or tables."
+        ),
     ],
     out: Annotated[Path, typer.Option(help="A new folder, or one from `mtid features`.")],
     features: Annotated[Path | None, typer.Option(help="A folder of <video>.npy to copy.")] = None,
@@ -42,9 +44,13 @@ def convert_command(
     ] = None,
     split: Annotated[int | None, typer.Option(help="MS-TCN: which split. Default: 1.")] = None,
     tier: Annotated[
-        str | None, typer.Option(help="ELAN, Label Studio: the tier or tag with the steps.")
+        str | None,
+        typer.Option(help="ELAN, Label Studio, BORIS: the tier, tag or subject to read."),
     ] = None,
     annotator: Annotated[str | None, typer.Option(help="Label Studio: whose labels.")] = None,
+    label_config: Annotated[
+        Path | None, typer.Option(help="Label Studio: the project's labeling config, as XML.")
+    ] = None,
     column: Annotated[
         list[str] | None,
         typer.Option(metavar="OURS=THEIRS", help="Tables: a column's name, as in step=narration."),
@@ -70,6 +76,7 @@ def convert_command(
         column=titles,
         unit=unit,
         sheet=sheet,
+        label_config=label_config,
     )
     has_features = convert(source, out, options)
     notify(f"Wrote {out / 'steps.csv'}.")

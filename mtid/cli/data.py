@@ -8,13 +8,12 @@ from typing import Annotated, get_args
 
 import typer
 
-from mtid.cli.options import Horizon, Settings, Window, print_skipped, settings_from
+from mtid.cli.options import Horizon, Settings, Window, data_config_from, print_skipped
 from mtid.config import DataConfig
 from mtid.data.catalog import Catalog, Skipped, Video
 from mtid.data.dataset import Dataset, SkippedWarning, load_dataset
 from mtid.data.windows import save_windows
 from mtid.labels.reader import Split
-from mtid.models.registry import default_config
 from mtid_runtime.cli.command import JsonFlag
 from mtid_runtime.cli.terminal import print_json, say
 from mtid_runtime.errors import DataError, MtidWarning
@@ -32,7 +31,7 @@ def data_command(
     as_json: JsonFlag = False,
 ) -> None:
     """Check a dataset, count its windows and list what is skipped."""
-    config = default_config(settings=settings_from(assignments, window)).data
+    config = data_config_from(assignments, window)
     dataset = read_all(folder, horizon, config)
     if out is not None:
         save_windows(dataset.require(split), out)

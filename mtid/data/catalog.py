@@ -88,13 +88,18 @@ def check_starts(steps: list[Step], seconds: int) -> list[Step]:
 
 
 def set_aside(videos: Iterable[Video], share: float, seed: int) -> set[str]:
-    """Names of a seeded share of each task's videos, always leaving the task one to train on."""
+    """Names of a seeded share of each task's videos, always leaving the task one to train on.
+
+    Model-labelled videos are drawn only if there are no others: a score on them says little.
+    """
     by_task = defaultdict(list)
     for video in videos:
-        by_task[video.task].append(video.name)
+        by_task[video.task].append(video)
+    only_model = all(video.model_labelled for own in by_task.values() for video in own)
     chosen = set()
-    for names in by_task.values():
+    for own in by_task.values():
+        names = [video.name for video in own if only_model or not video.model_labelled]
         # A hash orders videos the same way in every release of every library.
         names.sort(key=lambda name: hashlib.sha256(f"{seed}/{name!a}".encode()).digest())
-        chosen.update(names[: min(len(names) - 1, max(1, round(share * len(names))))])
+        chosen.update(names[: min(len(own) - 1, max(1, round(share * len(names))))])
     return chosen

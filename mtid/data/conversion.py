@@ -22,9 +22,9 @@ from mtid.data.recordings import (
     read_description,
     steps_files,
 )
-from mtid.labels.reader import ONLY_TASK, Format, Labels, Options, Row, Split, warn, warn_of
+from mtid.labels.reader import ONLY_TASK, Format, Labels, Options, Row, Split, warn_of
 from mtid.labels.sources import read_labels, recognise
-from mtid.labels.steps_csv import is_template, steps_file
+from mtid.labels.steps_csv import is_template, steps_file, template
 from mtid_runtime.core.atomic import check_output, publish, write_bytes
 from mtid_runtime.core.limits import MIN_HORIZON
 from mtid_runtime.core.progress import log, progress
@@ -45,12 +45,16 @@ def convert(source: str | Path, out: str | Path, options: Options | None = None)
     if options.features is not None and features.is_empty:
         raise InputError(f"--features {options.features} holds no .npy or .npz file.")
 
-    labels = read_labels(kind, files, options, features.videos)
-    _orient(features, labels, options, own=kind.has_features and options.features is None)
     if features.is_empty:
         description = Description(options.feature_fps or 1)
     else:
         description = _describe(kind, source, folder, options)
+    labels = read_labels(kind, files, options, features.videos)
+    if not labels.rows:  # the source has tasks, and no steps
+        names = sorted({*labels.outline, *features.videos.names})
+        write_bytes(out / "steps.csv", template(names, labels.outline))
+        return False
+    _orient(features, labels, options, own=kind.has_features and options.features is None)
     catalog = catalog_of(source, labels.rows, features, description)
     if not features.is_empty:
         _check_usable(catalog)
@@ -73,7 +77,13 @@ def _orient(features: FeatureFolder, labels: Labels, options: Options, own: bool
             length = features.orient(file, frames := labels.frames[video], transposed=own)
             if row_a_frame and abs(length - frames) > max(1, options.fps or 1):
                 uneven.append(f"{video}, with {frames} labels for {length} frames")
-    warn_of("The labels and the features differ in length, so times may be off", uneven)
+    if uneven and options.feature_fps is None:
+        raise DataError(
+            f"The labels and the features differ in length: {'; '.join(uneven[:3])}. Check that "
+            "each frame has a line. If one file only stops early, or the features have another "
+            "rate, give their rate with --feature-fps."
+        )
+    warn_of("The labels and the features differ in length, and are aligned at their start", uneven)
 
 
 def _check_usable(catalog: Catalog) -> None:
@@ -138,14 +148,13 @@ def _describe(kind: Format, source: Path, folder: Path, options: Options) -> Des
         description = Description(options.feature_fps)
     elif any(options.fps is None or not path.samefile(source) for path in steps_files(root)):
         description = Description()
+    elif kind.own_rate:
+        raise InputError(
+            f"Nothing says how many rows a second the features in {folder} have. Add "
+            f"--feature-fps: the frames of {kind.name} need not be those of the video."
+        )
     elif options.fps is not None:
         description = Description(options.fps)
-        if options.fps == kind.nominal_fps:
-            warn(
-                f"--fps {options.fps:g} is also taken as the features' rows a second, but "
-                f"{kind.name} counts that many frames whatever the video's own rate. Add "
-                "--feature-fps with the true one."
-            )
     else:
         raise InputError(
             f"Nothing says how many rows a second the features in {folder} have. "

@@ -5,30 +5,18 @@ import unicodedata
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
 
 from mtid.labels.reader import Row, Split
+from mtid.labels.spellings import ungarbled
 from mtid_runtime.errors import DataError, MtidWarning
 
 _EXAMPLES = 5
 _LONGEST_TYPED_NAME = 200
-_SPREADSHEET_ERROR = re.compile(r"#N/?[AVD]|#[A-Z¡¿/0]+[!?]|Err:\d{3}")
-_UNSEEN = dict.fromkeys([0xAD, *range(0x200C, 0x2010), *range(0x202A, 0x202F), 0x2060])
 
 
 def number_names(rows: Iterable[Row], column: str) -> dict[str, int]:
     """Ids by sorted name."""
-    first: dict[str, Row] = {}
-    for row in rows:
-        name = getattr(row, column)
-        earlier = first.setdefault(name.casefold(), row)
-        if getattr(earlier, column) != name:
-            raise DataError(
-                f"{row.where}: {column} {name!r} differs only in case from "
-                f"{getattr(earlier, column)!r} on {_beside(row, earlier)}. Spell them alike, or "
-                "give them different names."
-            )
-    return {name: i for i, name in enumerate(sorted(getattr(r, column) for r in first.values()))}
+    return {name: i for i, name in enumerate(sorted({getattr(row, column) for row in rows}))}
 
 
 def check_video(name: str, rows: list[Row], has_split: bool) -> Split | None:
@@ -45,11 +33,11 @@ def check_video(name: str, rows: list[Row], has_split: bool) -> Split | None:
             column = "task" if row.task != anchor.task else "split"
             raise DataError(
                 f"{row.where}: video {name!r} has {column} {getattr(row, column)!r}, but "
-                f"{getattr(anchor, column)!r} on {_beside(row, anchor)}. A video has one {column}."
+                f"{getattr(anchor, column)!r} on {anchor.seen_from(row)}. A video has one {column}."
             )
         earlier = seen.setdefault((row.step, row.start, row.end), row)
         if earlier is not row:
-            raise DataError(f"{row.where} repeats {_beside(row, earlier)}. Remove one.")
+            raise DataError(f"{row.where} repeats {earlier.seen_from(row)}. Remove one.")
     return anchor.split
 
 
@@ -80,10 +68,6 @@ def _listed(problem: str, cases: list[str]) -> str:
     return "\n  ".join([f"{problem}:", *cases[:_EXAMPLES], *more])
 
 
-def _beside(row: Row, other: Row) -> str:
-    return other.place if other.file == row.file else other.where
-
-
 def _second_tier(rows: list[Row]) -> str | None:
     """Where overlaps start, if they add half again to the labelled time. No one step decides it."""
     longest = max(rows, key=lambda row: row.end - row.start)
@@ -98,7 +82,7 @@ def _second_tier(rows: list[Row]) -> str | None:
     if len(overlaps) < 2 or 3 * sum(seconds for seconds, _, _ in overlaps) <= labelled:
         return None
     _, row, other = overlaps[0]
-    return f"{row.where}: {row.step!r} overlaps {other.step!r} on {_beside(row, other)}"
+    return f"{row.where}: {row.step!r} overlaps {other.step!r} on {other.seen_from(row)}"
 
 
 def _covering_steps(videos: list[list[Row]]) -> list[str]:
@@ -126,13 +110,10 @@ def _misspelt(rows: list[Row], column: str) -> Iterator[str]:
         for key in _typo_keys(name) if count >= 3 else ():
             common.setdefault(key, name)
     first = {getattr(row, column): row for row in reversed(rows)}
-    commonest = {_unpunctuated(name): name for name, _ in reversed(counts.most_common())}
     for name, count in counts.items():
         keys = _typo_keys(name) if count <= 3 else ()
         like = max((common[k] for k in keys if k in common), key=counts.__getitem__, default=name)
-        if counts[like] < (3 if count == 1 else 5) * count:
-            like = commonest[_unpunctuated(name)]
-        if like != name:
+        if counts[like] >= (3 if count == 1 else 5) * count:
             yield f"{first[name].where}: {name!r} ({count}×) is like {like!r} ({counts[like]}×)"
 
 
@@ -143,16 +124,8 @@ def _damaged(videos: Iterable[list[Row]]) -> Iterator[str]:
         for row in rows:
             first.setdefault(row.step, row)
     for name, row in first.items():
-        if _SPREADSHEET_ERROR.fullmatch(name):
-            yield f"{row.where}: {name!r} is a spreadsheet's error"
-        with suppress(UnicodeError):  # UTF-8 that some program took for Windows-1252
-            if (meant := name.encode("cp1252").decode()) != name:
-                yield f"{row.where}: {name!r} is {meant!r} in the wrong encoding"
-
-
-def _unpunctuated(name: str) -> str:
-    """What `cut onion`, `cut_onion` and `Cut onion.` share, however often each occurs."""
-    return re.sub(r"[ _.,;:!*\-](?!\d)|(?<=[^\W\d])[ _\-]", "", name.casefold().translate(_UNSEEN))
+        if (meant := ungarbled(name)) != name:
+            yield f"{row.where}: {name!r} is {meant!r} in the wrong encoding"
 
 
 def _typo_keys(name: str) -> list[int]:

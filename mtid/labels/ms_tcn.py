@@ -5,12 +5,11 @@ from pathlib import Path
 
 from mtid.labels.folders import ending_in, entries_named, visible_files
 from mtid.labels.names import KnownVideos, clean_name, without_suffix
-from mtid.labels.reader import Format, Labels, Options, Row, Split, warn, warn_of, warn_of_unread
+from mtid.labels.reader import Format, Labels, Options, Row, Split, warn_of, warn_of_unread
 from mtid.text_files import read_text
 from mtid_runtime.errors import DataError, InputError
 
-_NOT_STEPS = ("background", "sil")
-_SALADS_MARKERS = ("action_start", "action_end")
+_NOT_STEPS = ("background", "sil", "action_start", "action_end")
 
 
 def _find(source: Path) -> list[Path]:
@@ -52,10 +51,6 @@ def _read(files: list[Path], options: Options, _: KnownVideos) -> Labels:
         lengths[video] = frames
     stepless = set(splits or videos) - {row.video for row in rows}
     warn_of("Left out, for want of steps", sorted(stepless))
-    kept = {row.step for row in rows} - set(options.ignore)
-    if markers := [name for name in _SALADS_MARKERS if name in kept]:
-        flags = " ".join(f"--ignore {name}" for name in markers)
-        warn(f"Labels for a video's start and end were kept as steps. To drop them, add {flags}.")
     return Labels(rows, frames=lengths)
 
 
@@ -66,6 +61,7 @@ FORMAT = Format(
     ("split",),
     find=_find,
     has_features=True,
+    not_steps=_NOT_STEPS,
 )
 
 

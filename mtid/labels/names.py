@@ -7,7 +7,24 @@ from pathlib import PurePosixPath
 from mtid_runtime.vision.media import VIDEO_SUFFIXES
 
 ARRAY_SUFFIXES = (".npy", ".npz")
-FORMULA_STARTS = ("=", "+", "-", "@")
+# A formula can start wherever a spreadsheet may start a cell. Few take a space or a colon for a
+# separator, so after those only `=` and calls count, and `move -x` is written as it is.
+_SIGNS = r"=+\-@\uff1d\uff0b\uff0d\uff20"
+_FORMULA_PLACES = (
+    (r'(?:^|[,;|])[ "]*', rf"[{_SIGNS}]"),
+    (r'[ :]"*', rf"=\S|[{_SIGNS}][^\s:]*[(|!]"),
+)
+_FORMULA = re.compile("|".join(f"{lead}(?={start})" for lead, start in _FORMULA_PLACES))
+_DEFUSED = re.compile("|".join(f"{lead}'(?={start})" for lead, start in _FORMULA_PLACES))
+# In every language, an error is # and capitals, then ! or ?. Only #N/A may lack the last mark.
+_ERROR_SHAPE = re.compile(r"#[¡¿]?[^\W\d_][\w ./-]{0,30}[!?]")
+_KNOWN_ERROR = re.compile(
+    r"#(N/?A( .*)?|N/?[VD]|N/B|I/T|\u041d/\u0414|\u0394/\u03a5|HIÁNYZIK|NEDOSTUPNÝ|YOK)"
+    r"|#(NENÍ_K_DISPOZICI|GETTING_DATA|#{2,}|(REF|VALUE|NAME|NUM|NULL|DIV/0|ERROR|SPILL)[!?]?)"
+    r"|(Err|Err?or?e?|Erreur|Fehler|Fout|Fe[ij]?l|Virhe|Chyba|Hiba|Błąd|Ошибка|エラー|错误)"
+    r" ?: ?5\d\d",
+    re.IGNORECASE,
+)
 # Control characters, direction overrides, and surrogates from undecodable file names.
 _INVISIBLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _DEEPEST_NAME = 20
@@ -37,7 +54,18 @@ class KnownVideos:
 def clean_name(text: str) -> str:
     """One spelling for names that look the same: composed accents and single spaces."""
     name = " ".join(unicodedata.normalize("NFC", re.sub("[\ufeff\u200b]", "", text)).split())
-    return name[1:] if name[:1] == "'" and name[1:].startswith(FORMULA_STARTS) else name
+    return _DEFUSED.sub(lambda found: found[0][:-1], name) if "'" in name else name
+
+
+def defused(name: str) -> str:
+    """The name with an apostrophe before each possible formula. `clean_name` takes them out."""
+    return _FORMULA.sub(r"\g<0>'", name)
+
+
+def is_spreadsheet_error(cell: str) -> bool:
+    """Whether this is what a formula leaves when it fails, such as `#N/A` or `#BEZUG!`."""
+    has_shape = _ERROR_SHAPE.fullmatch(cell) is not None and cell == cell.upper()
+    return has_shape or _KNOWN_ERROR.fullmatch(cell) is not None
 
 
 def visible(text: str) -> str:

@@ -40,12 +40,18 @@ class Row:
     def where(self) -> str:
         return f"{self.file}, {self.place}"
 
+    def seen_from(self, other: "Row") -> str:
+        """Where this row is, in a message that has named the other's file."""
+        return self.place if self.file == other.file else self.where
+
 
 @dataclass(frozen=True)
 class Labels:
     rows: list[Row]
     unfilled: Sequence[str] = ()  # videos that are named, and have no steps yet
     frames: Mapping[str, int] = field(default_factory=dict)  # by video, if every frame is labelled
+    # Each video's task and split, from a source that has no steps.
+    outline: Mapping[str, tuple[str, Split | None]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,8 @@ class Options:
     column: Mapping[str, str] = field(default_factory=dict)
     unit: Unit | None = None
     sheet: str | None = None
+    label_config: Path | None = None
+    topic: str | None = None
 
     def __post_init__(self) -> None:
         for flag, rate in (("--fps", self.fps), ("--feature-fps", self.feature_fps)):
@@ -81,6 +89,7 @@ class Format:
     """A format is known by its files' `suffixes`, or by the layout of its folder.
 
     For the latter, `find` gives the files to read, and none if the folder has another layout.
+    `fits` tells its files from others with the same suffix.
     """
 
     name: str
@@ -90,7 +99,9 @@ class Format:
     suffixes: tuple[str, ...] = ()
     find: Callable[[Path], list[Path]] | None = None
     has_features: bool = False  # as width × time, in the source's own `features/`
-    nominal_fps: float | None = None  # a rate that the tool counts in, whatever the video's own
+    own_rate: bool = False  # whether the tool counts frames at a rate that is not the video's
+    fits: Callable[[Path, Options], bool] | None = None
+    not_steps: tuple[str, ...] = ()  # labels that its reader always drops
 
 
 def warn(message: str) -> None:

@@ -1,32 +1,20 @@
 """Read a table of steps into rows, and write rows or a template as `steps.csv`."""
 
-import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from statistics import median
 
+from mtid.labels.columns import adopt_columns, parse_split
 from mtid.labels.names import KnownVideos
-from mtid.labels.reader import COLUMNS, OPTIONAL_COLUMNS, Format, Labels, Options, Row, Split, warn
+from mtid.labels.reader import COLUMNS, OPTIONAL_COLUMNS, Format, Labels, Options, Row, Split
+from mtid.labels.spellings import one_spelling
 from mtid.labels.tables import TABLE_SUFFIXES, Table, csv_bytes, read_table
-from mtid.labels.times import (
-    Unit,
-    decimal_marks,
-    doubtful_thousands,
-    is_self_evident,
-    parse_time,
-    unit_of_title,
-)
-from mtid_runtime.core.progress import log
+from mtid.labels.times import Times, Unit, is_self_evident, unit_of_title
+from mtid.labels.video_table import columns_given
 from mtid_runtime.errors import DataError
 
-_SPLITS: dict[str, Split] = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validate", "validation", "dev", "development"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-_TITLES_LIKE = {
-    "task": ("task", "task_name", "activity", "recipe", "procedure", "category"),
-    "split": ("split", "subset", "fold", "partition", "is_train", "is_test", "train/test"),
-}
+# A usual step that lasts longer is more likely counted in frames, or in milliseconds.
+_LONG_STEP, _VERY_LONG_STEP = 120, 1000
 _ALWAYS_WRITTEN = COLUMNS[:5]
 _ADVICE = (
     "The header must name video, step, start and end, and may name task, split and labelled_by. "
@@ -36,12 +24,22 @@ _ADVICE = (
 
 def read_steps(path: Path, options: Options) -> Labels:
     """With `options.column`, for other titles than ours, bare numbers are not taken for seconds."""
-    titles, fps = {name: options.column.get(name, name) for name in COLUMNS}, options.fps
+    labels = _labels(_table(path, options), options)
+    return Labels(one_spelling(labels.rows), labels.unfilled)
+
+
+def _table(path: Path, options: Options, given: Collection[str] = ()) -> Table:
+    titles = {name: options.column.get(name, name) for name in COLUMNS}
     optional = set(OPTIONAL_COLUMNS) - set(options.column)
     table = read_table(path, titles, optional, _ADVICE, options.sheet)
-    warn_of_unused_columns(path, table)
-    start_unit, end_unit = (_unit(path, table, column, options) for column in ("start", "end"))
-    marks = decimal_marks(time for _, cells in table.records for time in cells[3:5])
+    adopt_columns(table, table.column("video"), given)
+    return table
+
+
+def _labels(table: Table, options: Options) -> Labels:
+    path, fps = table.path, options.fps
+    start_unit, end_unit = (_unit(table, column, options) for column in ("start", "end"))
+    clock = Times([(cells[3], cells[4]) for _, cells in table.records], table.has_fractions)
     rows, unfilled = [], []
     for line, (video, task, step, start, end, split, by) in table.records:
         if video and not (step or start or end):
@@ -51,7 +49,7 @@ def read_steps(path: Path, options: Options) -> Labels:
             for column, cell in {"video": video, "step": step, "start": start, "end": end}.items():
                 if not cell:
                     raise ValueError(f"{column} is empty. Fill it in on every row")
-            times = parse_time(start, marks, start_unit, fps), parse_time(end, marks, end_unit, fps)
+            times = clock.seconds(start, start_unit, fps), clock.seconds(end, end_unit, fps)
             if times[1] < times[0]:
                 raise ValueError(f"the step ends at {end}, before it starts at {start}")
             rows.append(
@@ -59,47 +57,60 @@ def read_steps(path: Path, options: Options) -> Labels:
             )
         except ValueError as error:
             raise DataError(f"{path}, line {line}: {error}.") from None
-    if not marks and start_unit == end_unit == "seconds":
-        _warn_of_thousands(path, table)
     return Labels(rows, unfilled)
 
 
-def _read(files: list[Path], options: Options, _: KnownVideos) -> Labels:
-    if options.unit is None and not options.column:
-        log.info("Times without a unit are seconds, as in steps.csv. --unit says otherwise.")
-    return Labels([row for file in files for row in read_steps(file, options).rows])
+def _read(files: list[Path], options: Options, known: KnownVideos) -> Labels:
+    rows, given = [], columns_given(options.videos)
+    for file in files:
+        table = _table(file, options, given)
+        own = _labels(table, options).rows
+        if own and options.unit is None and not known.names:  # else the features show the unit
+            _check_seconds(table, own, options)
+        rows += own
+    return Labels(rows)
+
+
+def _check_seconds(table: Table, rows: list[Row], options: Options) -> None:
+    """Bare numbers under our own titles are seconds, unless there is a sign that they are not."""
+    if unit_of_title(table.titles["end"]) or any(map(is_self_evident, table.column("end"))):
+        return
+    usual = median(row.end - row.start for row in rows)
+    are_whole = all(row.start % 1 == row.end % 1 == 0 for row in rows)
+    if are_whole and options.fps is not None:
+        sign = "--fps suggests that they count frames"
+    elif usual > (_LONG_STEP if are_whole else _VERY_LONG_STEP):
+        sign = f"as seconds a usual step would last {usual / 60:.0f} minutes"
+    else:
+        return
+    raise DataError(
+        f"{table.path}: nothing gives the unit of the times, and {sign}. "
+        "Add --unit seconds, milliseconds or frames."
+    )
 
 
 FORMAT = Format("tables", "a .csv or an .xlsx", _read, ("column", "unit", "sheet"), TABLE_SUFFIXES)
 
 
-def parse_split(cell: str) -> Split | None:
-    if cell and cell.lower() not in _SPLITS:
-        raise ValueError(f"split is {cell!r}; expected train, val or test")
-    return _SPLITS.get(cell.lower())
-
-
-def warn_of_unused_columns(path: Path, table: Table) -> None:
-    """Name a column that seems to hold the tasks or the split under another title."""
-    for column, alike in _TITLES_LIKE.items():
-        for title, values in table.unused.items() if column not in table.titles else ():
-            holds_splits = column == "split" and all(v.lower() in _SPLITS for v in values)
-            if values and (holds_splits or difflib.get_close_matches(title.lower(), alike, 1, 0.8)):
-                warn(
-                    f"{path} has no column named {column}, and its column {title!r} is not used. "
-                    f"If that holds each video's {column}, name it {column}."
-                )
-
-
 def steps_file(rows: list[Row]) -> bytes:
     """A `steps.csv`. It has `split` and `labelled_by` only if some row does."""
     columns = [c for c in COLUMNS if c in _ALWAYS_WRITTEN or any(getattr(row, c) for row in rows)]
-    return csv_bytes([columns, *([getattr(row, column) for column in columns] for row in rows)])
+
+    def cell(row: Row, column: str) -> object:
+        # 12.0 shows a reader that the point in 1.125 is decimal.
+        return float(getattr(row, column)) if column in ("start", "end") else getattr(row, column)
+
+    return csv_bytes([columns, *([cell(row, column) for column in columns] for row in rows)])
 
 
-def template(videos: Iterable[str]) -> bytes:
-    """A `steps.csv` with an empty row for each video."""
-    return csv_bytes([_ALWAYS_WRITTEN, *([video, "", "", "", ""] for video in videos)])
+def template(
+    videos: Iterable[str], outline: Mapping[str, tuple[str, Split | None]] | None = None
+) -> bytes:
+    """A `steps.csv` with a row for each video, empty but for any task and split in `outline`."""
+    known = {video: (outline or {}).get(video, ("", None)) for video in videos}
+    width = len(_ALWAYS_WRITTEN) + any(split for _, split in known.values())
+    rows = [[video, task, "", "", "", split] for video, (task, split) in known.items()]
+    return csv_bytes([COLUMNS[:width], *(row[:width] for row in rows)])
 
 
 def is_template(path: Path) -> bool:
@@ -108,21 +119,12 @@ def is_template(path: Path) -> bool:
         table = read_table(path, {name: name for name in COLUMNS}, OPTIONAL_COLUMNS, "")
     except DataError:
         return False
-    filled = any(table.unused.values()) or any(any(cells[1:]) for _, cells in table.records)
+    filled = any(map(any, table.other_cells)) or any(any(cells[1:]) for _, cells in table.records)
     return path.name == "steps.csv" and not filled
 
 
-def _warn_of_thousands(path: Path, table: Table) -> None:
-    lines = {time: line for line, cells in table.records for time in cells[3:5]}
-    if cell := doubtful_thousands(lines):
-        warn(
-            f"{path}, line {lines[cell]}: {cell!r} is read as a decimal, though other times are "
-            "whole numbers. If its point marks thousands, save the times without one."
-        )
-
-
-def _unit(path: Path, table: Table, column: str, options: Options) -> Unit:
-    title, given = table.titles[column], options.unit
+def _unit(table: Table, column: str, options: Options) -> Unit:
+    path, title, given = table.path, table.titles[column], options.unit
     stated = unit_of_title(title)
     if given and stated and given != stated:
         raise DataError(f"{path}: the column {title!r} is in {stated}, but --unit says {given}.")

@@ -9,12 +9,12 @@ import warnings
 import zipfile
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from mtid.labels.names import FORMULA_STARTS, clean_name, visible
+from mtid.labels.names import clean_name, defused, is_spreadsheet_error, visible
 from mtid.text_files import check_size, read_text
 from mtid_runtime.core.extras import require
 from mtid_runtime.errors import DataError, MtidError
@@ -23,7 +23,6 @@ WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *WORKBOOK_SUFFIXES)
 
 _TITLE_LINES = 50
-_SAMPLE_VALUES = 10
 _SECONDS = re.compile(r"\s*[(\[](?:s|sec|seconds|mm:ss)[)\]]$")
 _OTHER_UNIT = re.compile(r"\s*[(\[](?:secs|ms|msec|milliseconds|frames?|h+:mm:ss|m:ss)[)\]]$")
 _LABELLED_BY = re.compile(r"^labell?ed[ _-]?by$")
@@ -32,16 +31,43 @@ _TIME_LIKE = re.compile(r"\W*\d[\W\d]*(?:s|secs?|seconds?)?", re.IGNORECASE)
 Lines = Iterator[tuple[int, list[str]]]
 
 
+class _Fraction(str):
+    """The text of a workbook's number, whose point is certain to mark decimals."""
+
+
 @dataclass
 class Table:
-    """`records` holds each row's line number and its cells, in the order of the columns asked for.
+    """`records` holds each row's line number and its cells, in the order of `names`.
 
-    `titles` has the header cell of each column found, and `unused` a few values of the others.
+    `titles` has the header cell of each column found, and `above` the lines over the header.
     """
 
+    path: Path
+    names: list[str]
     titles: dict[str, str]
+    above: list[list[str]]
+    sheet: str | None = None
     records: list[tuple[int, tuple[str, ...]]] = field(default_factory=list)
-    unused: dict[str, set[str]] = field(default_factory=dict)
+    has_fractions: bool = False  # that a workbook holds as numbers
+    other_titles: list[str] = field(default_factory=list)
+    other_cells: list[tuple[str, ...]] = field(default_factory=list)  # by record
+
+    def column(self, name: str) -> list[str]:
+        place = self.names.index(name)
+        return [cells[place] for _, cells in self.records]
+
+    def unused(self) -> Iterator[tuple[str, list[str]]]:
+        """The title and the cells of each column that was not asked for."""
+        for place, title in enumerate(self.other_titles):
+            yield title, [cells[place] if place < len(cells) else "" for cells in self.other_cells]
+
+    def fill(self, name: str, title: str, column: list[str]) -> None:
+        """Take `column`, which has this title in the file, for the one called `name`."""
+        place, self.titles[name] = self.names.index(name), title
+        self.records = [
+            (line, (*cells[:place], cell, *cells[place + 1 :]))
+            for (line, cells), cell in zip(self.records, column, strict=True)
+        ]
 
 
 def read_table(
@@ -55,12 +81,32 @@ def read_table(
 
     An `optional` column that is not there has empty cells. `advice` follows a missing one.
     """
-    header = _Header(path, columns, optional, advice)
+    tables = read_sheets(path, columns, optional, advice, sheet)
+    filled = [table for table in tables if table.records] or tables[:1]
+    if len(filled) > 1:
+        sheets = ", ".join(str(table.sheet) for table in filled)
+        raise DataError(
+            f"{path} has such a table on several sheets: {sheets}. Keep one, or choose "
+            "one with `mtid convert --sheet`."
+        )
+    return filled[0]
+
+
+def read_sheets(
+    path: Path,
+    columns: Mapping[str, str],
+    optional: Collection[str],
+    advice: str,
+    sheet: str | None = None,
+    header_only: bool = False,
+) -> list[Table]:
+    """As `read_table`, but with a table for each sheet that has the columns."""
+    header = _Header(path, columns, optional, advice, header_only)
     if path.suffix.lower() in WORKBOOK_SUFFIXES:
         return _read_workbook(path, header, sheet)
     if sheet is not None:
         raise DataError(f"--sheet is for workbooks, and {path} is not one.")
-    return _read_csv(path, header)
+    return [_read_csv(path, header)]
 
 
 def csv_bytes(rows: Iterable[Sequence[object]]) -> bytes:
@@ -73,9 +119,7 @@ def csv_bytes(rows: Iterable[Sequence[object]]) -> bytes:
 def _csv_cell(value: object) -> str:
     if not isinstance(value, str):
         return "" if value is None else str(value)
-    text = visible(value)
-    if text.startswith(FORMULA_STARTS):
-        text = "'" + text
+    text = defused(visible(value))
     return '"' + text.replace('"', '""') + '"' if re.search('[",;|]', text) else text
 
 
@@ -83,9 +127,14 @@ class _Header:
     """Finds the header among a file's first lines, and remembers the one that came closest."""
 
     def __init__(
-        self, path: Path, columns: Mapping[str, str], optional: Collection[str], advice: str
+        self,
+        path: Path,
+        columns: Mapping[str, str],
+        optional: Collection[str],
+        advice: str,
+        header_only: bool,
     ) -> None:
-        self._path, self._advice = path, advice
+        self._path, self._advice, self._header_only = path, advice, header_only
         self._wanted = {name: _column_name(title) for name, title in columns.items()}
         self._required = [name for name in columns if name not in optional]
         self._missing, self._line, self._cells = self._required, 1, list[str]()
@@ -109,35 +158,47 @@ class _Header:
         """Where the columns that are read lie."""
         return {places[0] for places in self._positions(titles).values()}
 
-    def table(self, line: int, titles: list[str], rows: Lines) -> Table:
+    def table(self, above: list[list[str]], titles: list[str], rows: Lines) -> Table:
         """Read the rows under a line that matches."""
-        found = self._positions(titles)
+        found, line = self._positions(titles), len(above) + 1
         for name, places in found.items():
             if len(places) > 1:
                 raise DataError(
                     f"{self._path}, line {line}: two columns are named {self._wanted[name]}. "
                     "Keep one."
                 )
-        table = Table({name: clean_name(titles[places[0]]) for name, places in found.items()})
         used = [found[name][0] if name in found else None for name in self._wanted]
-        others = {
-            place: table.unused.setdefault(clean_name(title), set())
-            for place, title in enumerate(titles)
-            if place not in used
-        }
+        others = [place for place in range(len(titles)) if place not in used]
+        table = Table(
+            self._path,
+            list(self._wanted),
+            {name: clean_name(titles[places[0]]) for name, places in found.items()},
+            [[clean_name(cell) for cell in cells] for cells in above],
+            other_titles=[clean_name(titles[place]) for place in others],
+        )
         header = [_column_name(title) for title in titles]
-        for number, raw in rows:
+        for number, raw in () if self._header_only else rows:
             if not any(raw):
                 continue
-            cells = [clean_name(cell) for cell in raw] + [""] * (len(header) - len(raw))
+            cells = [sys.intern(clean_name(cell)) for cell in raw] + [""] * (len(header) - len(raw))
             if not any(cells) or all(map(_is_title, cells, header)):  # files joined end to end
                 continue
-            record = tuple("" if place is None else sys.intern(cells[place]) for place in used)
+            record = tuple("" if place is None else cells[place] for place in used)
+            self._check_errors(number, record, table)
             table.records.append((number, record))
-            for place, values in others.items():
-                if cells[place] and len(values) < _SAMPLE_VALUES:
-                    values.add(cells[place])
+            table.other_cells.append(tuple(cells[place] for place in others if place < len(raw)))
+            table.has_fractions |= any(
+                isinstance(cell, _Fraction) and place in used for place, cell in enumerate(raw)
+            )
         return table
+
+    def _check_errors(self, line: int, record: tuple[str, ...], table: Table) -> None:
+        for name, cell in zip(table.names, record, strict=True):
+            if is_spreadsheet_error(cell):
+                raise DataError(
+                    f"{self._path}, line {line}: {cell!r} is a spreadsheet's error, in the column "
+                    f"{table.titles[name]!r}. Mend its formula or type the value, and save again."
+                )
 
     def _positions(self, cells: list[str]) -> dict[str, list[int]]:
         exact, with_unit = defaultdict(list), defaultdict(list)
@@ -164,13 +225,18 @@ def _is_title(cell: str, name: str) -> bool:
 
 def _read_csv(path: Path, header: _Header) -> Table:
     text = io.StringIO(read_text(path), newline="")
+    lines = []
     for number, line in enumerate(islice(text, _TITLE_LINES), 1):
+        lines.append(line[:100_000])
         for delimiter in ",;\t|":
-            reader = csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)
-            if header.matches(number, titles := next(reader, [])):
+            if header.matches(number, titles := _cells(lines[-1], delimiter)):
                 rows = _csv_rows(path, text, delimiter, number, len(titles), header.places(titles))
-                return header.table(number, titles, rows)
+                return header.table([_cells(over, delimiter) for over in lines[:-1]], titles, rows)
     raise header.not_found()
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
 def _csv_rows(
@@ -204,7 +270,7 @@ def _swallows_rows(cells: list[str], delimiter: str, used: set[int]) -> bool:
     return swallowed >= min(4, max(1, len(used) - 1))
 
 
-def _read_workbook(path: Path, header: _Header, chosen: str | None) -> Table:
+def _read_workbook(path: Path, header: _Header, chosen: str | None) -> list[Table]:
     openpyxl = require("openpyxl")
     try:
         with path.open("rb") as file, warnings.catch_warnings():
@@ -212,12 +278,12 @@ def _read_workbook(path: Path, header: _Header, chosen: str | None) -> Table:
             parts = zipfile.ZipFile(file).infolist()
             check_size(path, sum(p.file_size for p in parts if "/media/" not in p.filename))
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            tables = {
-                sheet.title: table
+            tables = [
+                table
                 for sheet in book.worksheets
                 if (sheet.title == chosen if chosen else sheet.sheet_state == "visible")
                 and (table := _read_sheet(sheet, header)) is not None
-            }
+            ]
     except (MtidError, MemoryError):
         raise
     except Exception as error:  # openpyxl passes on whatever a damaged part causes
@@ -229,27 +295,27 @@ def _read_workbook(path: Path, header: _Header, chosen: str | None) -> Table:
         raise DataError(f"{path} has no sheet {chosen!r}, only {', '.join(book.sheetnames)}.")
     if not tables:
         raise header.not_found()
-    filled = [title for title, table in tables.items() if table.records] or [*tables][:1]
-    if len(filled) > 1:
-        raise DataError(
-            f"{path} has such a table on several sheets: {', '.join(filled)}. Keep one, or choose "
-            "one with `mtid convert --sheet`."
-        )
-    return tables[filled[0]]
+    return tables
 
 
 def _read_sheet(sheet: Any, header: _Header) -> Table | None:
     sheet.reset_dimensions()  # some programs state too few rows, and openpyxl would stop there
     rows = enumerate(([_shown(cell) for cell in row] for row in sheet.iter_rows()), 1)
+    above: list[list[str]] = []
     for number, titles in islice(rows, _TITLE_LINES):
         if header.matches(number, titles):
-            return header.table(number, titles, rows)
+            return replace(header.table(above, titles, rows), sheet=sheet.title)
+        above.append(titles)
     return None
 
 
 def _shown(cell: Any) -> str:
     """A cell as text. A time reads as it is shown, so 1:15 means what it does in a CSV file."""
     value = cell.value
+    if cell.data_type == "e" and not is_spreadsheet_error(str(value)):
+        return "#ERROR!"
+    if isinstance(value, datetime.datetime) and value.year == 1900:  # 25:35, in a format of h:mm
+        value -= datetime.datetime(1899, 12, 31)
     if isinstance(value, datetime.time):
         value = datetime.datetime.combine(datetime.date.min, value) - datetime.datetime.min
     if isinstance(value, datetime.timedelta):
@@ -257,5 +323,5 @@ def _shown(cell: Any) -> str:
         clock = f"{minutes // 60:.0f}:{minutes % 60:02.0f}"
         return f"{clock}:{seconds:06.3f}" if seconds or "s" in cell.number_format.lower() else clock
     if isinstance(value, float):
-        return f"{value:.15g}"
+        return (str if value.is_integer() else _Fraction)(f"{value:.15g}")
     return "" if value is None else str(value)

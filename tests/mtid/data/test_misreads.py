@@ -107,7 +107,7 @@ def test_a_wrong_rate_or_unit(tmp_path, said, real, description, scale, words):
         (0, 4, 100, "line 2: 'open', from 8.5 to 100 s, covers 4 others"),
         (4, 2, "closee", "line 6: 'closee' (1×) is like 'close' (3×)"),
         (4, 2, "colse", "line 6: 'colse' (1×) is like 'close' (3×)"),
-        (4, 2, "close.", "line 6: 'close.' (1×) is like 'close' (3×)"),
+        (4, 2, "close.", None),
         (4, 2, "close 2", None),
         (4, 2, "serve", None),
         (4, 3, 75, None),
@@ -118,18 +118,6 @@ def test_a_slip_in_one_cell(tmp_path, said, row, column, value, words):
     rows[row][column] = value
     write(tmp_path, rows)
     assert words in said() if words else "Warning" not in said()
-
-
-@pytest.mark.parametrize(
-    ("names", "alike"),
-    [(("cut_onion", "Cut onion."), True), (("add 1.5 cups", "add 15 cups"), False)],
-)
-def test_two_common_spellings_of_one_name(tmp_path, said, names, alike):
-    rows = labels()
-    for number, row in enumerate(rows[::5]):
-        row[2] = names[number % 2]
-    write(tmp_path, rows)
-    assert (f"line 7: {names[1]!r} (2×) is like {names[0]!r} (2×)" in said()) == alike
 
 
 def test_two_tiers_and_the_counts_of_steps(tmp_path, cli):
@@ -231,7 +219,7 @@ def test_columns_that_are_missing_or_named_otherwise(tmp_path, cli, windows, sai
     write(tmp_path, [[row[0], "", *row[2:]] for row in labels()])
     assert windows() == clean
     write(tmp_path, header=["video", "Recipe", "step", "start", "end", "role"])
-    assert "its column 'role' is not used" in said() and "its column 'Recipe'" in said()
+    assert windows() == clean and "from the column 'Recipe'" in said()
 
 
 def test_the_template_keeps_names_as_text(tmp_path, cli):
@@ -266,19 +254,14 @@ def test_too_many_names_can_be_read_but_not_trained(tmp_path, said):
     read_catalog(write(tmp_path), DataConfig()).check_trainable()
 
 
-@pytest.mark.parametrize(("first", "doubted"), [("950", True), ("950.5", False)])
-def test_a_point_that_may_mark_thousands(tmp_path, said, first, doubted):
-    write(tmp_path, [["a", "t", "cut", first, 990], ["a", "t", "stir", "1.020", "1.100"]])
-    assert ("line 3: '1.020' is read as a decimal" in said()) == doubted
-
-
 @pytest.mark.parametrize(
     ("name", "words"),
     [
         ("#N/A", "line 2: '#N/A' is a spreadsheet's error"),
         ("#WERT!", "line 2: '#WERT!' is a spreadsheet's error"),
         ("cafÃ©", "line 2: 'cafÃ©' is 'café' in the wrong encoding"),
-        ("open\u200e", "line 12: 'open' (2×) is like 'open\\u200e' (2×)"),
+        ("open\u200e", None),
+        ("налить".encode("cp1251").decode("cp1252"), "line 2: step 'íàëèòü' looks like another"),
         ("#2", None),
         ("Größe ändern", None),
     ],

@@ -1,4 +1,3 @@
-import csv
 import json
 import shutil
 
@@ -29,22 +28,6 @@ def kitchen(tmp_path_factory):
     tools.write_csv(root.parent / "steps.csv", rows)
     (root.parent / "dataset.json").write_text('{"fps": 5}')
     return Recordings(root.parent)
-
-
-@pytest.fixture
-def convert(cli, tmp_path):
-    """Convert to tmp_path/out. A refusal must leave nothing there."""
-
-    def call(*arguments):
-        shutil.rmtree(tmp_path / "out", ignore_errors=True)
-        result = cli("mtid", "convert", *arguments, "--out", tmp_path / "out")
-        assert (tmp_path / "out").exists() == (result.status == 0)
-        if result.status == 0:
-            rows = csv.reader((tmp_path / "out/steps.csv").read_text("utf-8-sig").splitlines())
-            result.steps = [(r[0], r[2], float(r[3]), float(r[4])) for r in list(rows)[1:]]
-        return result
-
-    return call
 
 
 def content(root):
@@ -134,7 +117,8 @@ def test_the_table_of_videos(kitchen, convert, tmp_path):
         (",test", ",maybe", "line 5: split is 'maybe'"),
         (",test", ",", "line 5: split is empty"),
         ("take 3", "take 2", "line 5: the video 'take 2.mp4' has another task or split"),
-        ("task,split", "dish,part", "no column named task or split"),
+        (table, "video,notes\ntake 0,dark", "no column named task or split"),
+        (",a,", ",#REF!,", "line 2: '#REF!' is a spreadsheet's error"),
     ]:
         (tmp_path / "videos.csv").write_text(table.replace(old, new))
         assert convert(*arguments).refused("videos.csv", message)
@@ -173,9 +157,12 @@ def test_ms_tcn_names_what_it_doubts(kitchen, convert, tmp_path):
     frames = root / "groundTruth/take 0.txt"
     frames.write_text(frames.read_text().replace("open", "").replace("café", "action_end"))
     (root / "groundTruth/take 1.txt").write_text("background\n" * 101)
-    said = convert(root, *flags).err
-    assert "take 0, with 75 labels for 100 frames" in said
-    assert "for want of steps: take 1." in said and "add --ignore action_end." in said
+    assert convert(root, *flags).refused("take 0, with 75 labels for 100 frames", "--feature-fps")
+    result = convert(root, *(flags := [*flags, "--feature-fps=5"]))
+    assert "for want of steps: take 1." in result.err and "aligned at their start" in result.err
+    assert "action_end" not in {step for _, step, *_ in result.steps}
+    assert convert(root, *flags, "--ignore=pour watr").refused("Correct it to 'pour water'")
+    assert "No step is named 'idle'" in convert(root, *flags, "--ignore=idle").err
     assert "--ignore" not in convert(root, *flags, "--ignore=action_end").err
 
 
@@ -277,7 +264,9 @@ def test_label_studios_addresses(convert, tmp_path, address, video):
     result = [region(step, 3 * i + 1, 3 * i + 3) for i, step in enumerate("xyz")]
     tasks = [{"id": 1, "data": {"video": address}, "annotations": [{"result": result}]}]
     (tmp_path / "e.json").write_text(json.dumps([*tasks, {"id": 2, "data": DATA}]))
-    converted = convert(tmp_path / "e.json", "--fps=1", "--features", tmp_path / "rows")
+    converted = convert(
+        tmp_path / "e.json", "--fps=1", "--feature-fps=1", "--features", tmp_path / "rows"
+    )
     assert converted.steps[0] == (video, "x", 0, 3)
     assert "for want of submitted labels: task 2 of" in converted.err
 
@@ -345,8 +334,11 @@ def test_elan_files_with_labels_on_different_tiers(convert, tmp_path):
     (source := tmp_path / "source").mkdir()
     (source / "a.eaf").write_text(eaf({"steps": [("cut", 0, 900)], "notes": []}))
     (source / "b.eaf").write_text(eaf({"steps": [], "notes": [("too dark", 0, 900)]}))
-    assert "different tiers, and all are read as steps: 'notes', 'steps'" in convert(source).err
+    assert convert(source).refused("different tiers", "--tier 'notes,steps'")
+    assert len(convert(source, "--tier", "notes,steps").steps) == 2
     assert convert(source, "--tier", "steps").steps == [("a", "cut", 0, 0.9)]
+    (source / "b.eaf").write_text(eaf({"Ada's steps": [("cut", 0, 900)]}))
+    assert len(convert(source).steps) == 2
 
 
 def test_a_backup_never_replaces_ms_tcns_labels(kitchen, convert, tmp_path):
@@ -384,9 +376,9 @@ def test_label_studios_default_rate_is_not_trusted_for_the_features(convert, tmp
     np.save(tmp_path / "rows/my clip", np.arange(600).reshape(300, 2))  # 10 s at 30 a second
     result = [region(step, 80 * i + 1, 80 * i + 80) for i, step in enumerate("xyz")]
     (tmp_path / "e.json").write_text(json.dumps({"result": result, "task": {"data": DATA}}))
-    arguments = (tmp_path / "e.json", "--fps=24", "--features", tmp_path / "rows")
-    assert "Add --feature-fps" in convert(*arguments).err
-    assert "Warning" not in convert(*arguments, "--feature-fps=30").err
+    arguments = (tmp_path / "e.json", "--fps=25", "--features", tmp_path / "rows")
+    assert convert(*arguments).refused("Add --feature-fps")
+    assert convert(*arguments, "--feature-fps=30").steps[0] == ("my clip", "x", 0, 3.2)
 
 
 def test_the_next_step_when_there_are_no_features_yet(kitchen, convert, tmp_path):
@@ -394,3 +386,78 @@ def test_the_next_step_when_there_are_no_features_yet(kitchen, convert, tmp_path
     assert "mtid features VIDEO_DIR" in convert(source).out
     advice = convert(source, "--feature-fps", 5).out
     assert "mtid features" not in advice and f"into {tmp_path / 'out/features'}" in advice
+
+
+def test_bare_numbers_are_seconds_unless_something_says_otherwise(convert, tmp_path):
+    def run(end, *flags):
+        rows = [("video", "step", "start", "end"), ("a", "cut", 0, end)]
+        return convert(tools.write_csv(tmp_path / "a.csv", rows), *flags)
+
+    assert run(90).steps == [("a", "cut", 0, 90)]
+    assert run(90, "--fps=30").refused("they count frames", "--unit")
+    assert run(4500).refused("75 minutes", "--unit")
+    assert run(4500, "--unit=seconds").steps == run("75:00").steps == [("a", "cut", 0, 4500)]
+
+
+@pytest.mark.parametrize("named", ["session", "front"])
+def test_each_camera_of_an_elan_file_gets_the_labels(convert, tmp_path, named):
+    def run(paths, *features, file=tmp_path / f"{named}.eaf"):
+        media = "".join(
+            f'<MEDIA_DESCRIPTOR MEDIA_URL="file:///{path}" MIME_TYPE="unknown" TIME_ORIGIN="{ms}"/>'
+            for path, ms in zip(paths, (0, 1000, 5), strict=False)
+        )
+        steps = [(step, 6000 * i, 6000 * i + 6000) for i, step in enumerate("xyz")]
+        file.write_text(eaf({"steps": steps}, media))
+        shutil.rmtree(rows := tmp_path / "rows", ignore_errors=True)
+        for seed, name in enumerate(features):
+            (rows / name).parent.mkdir(parents=True, exist_ok=True)
+            np.save(rows / name, np.random.default_rng(seed).normal(size=(20, 4)).cumsum(0))
+        result = convert(file, *(["--features", rows, "--feature-fps=1"] if features else []))
+        return result if result.status else {v: t for v, step, t, _ in result.steps if step == "y"}
+
+    cameras, alike = ["front.mp4", "side.mp4", "sound.wav"], ["a/clip.mp4", "b/clip.mp4"]
+    assert run(cameras) == run(cameras, "front", "side") == {"front": 6, "side": 7}
+    assert run(cameras, "side") == {"side": 7}
+    assert run(alike, "a/clip", "b/clip") == {"a/clip": 6, "b/clip": 7}
+    assert run(alike).refused("a/clip.mp4", "b/clip.mp4", "its own offset")
+    assert run(["one.mp4", "two.mp4"], named).refused("'one' and 'two'")
+
+
+def test_each_label_studio_task_has_its_own_rate(convert, tmp_path):
+    def run(rates, *flags, key="fps"):
+        tasks = [
+            {"data": {"video": f"{n}.mp4", key: rate}, "annotations": [{"result": [REGION]}]}
+            for n, rate in enumerate(rates)
+        ]
+        (tmp_path / "e.json").write_text(json.dumps(tasks))
+        result = convert(tmp_path / "e.json", *flags)
+        return result if result.status else [round(50 / end) for *_, end in result.steps]
+
+    def config(attribute):
+        (tmp_path / "c.xml").write_text(webhook(attribute)["project"]["label_config"])
+        return f"--label-config={tmp_path / 'c.xml'}"
+
+    assert run([25, "50"]) == run([25, 50], "--fps=25", key="frameRate") == [25, 50]
+    assert run([25, None]).refused("--fps")
+    assert run([30, 30], "--fps=24").refused("data gives 30", "--label-config")
+    assert run([25, 50], config("")) == [24, 24]
+    assert run([50, None], config('frameRate="$speed"'), key="speed") == [50, 24]
+    assert run([25], config("<")).refused("not XML with a Video tag")
+
+
+@pytest.mark.parametrize("minimal", [False, True])
+def test_label_studios_regions_on_the_sound(convert, tmp_path, minimal):
+    def run(*flags, **more):
+        data = {"video_url": "/data/upload/1/0a1b2c3d-clip.mp4"}
+        value = {"start": 1.5, "end": 4.25, "channel": 0, "labels": ["pour"]} | more
+        result = [{"type": "labels", "from_name": "tricks", "to_name": "audio", "value": value}]
+        full = {"data": data, "annotations": [{"result": result}]}
+        (tmp_path / "e.json").write_text(
+            json.dumps([data | {"tricks": [value]} if minimal else full])
+        )
+        return convert(tmp_path / "e.json", *flags)
+
+    assert run().steps == run("--fps=30").steps == [("clip", "pour", 1.5, 4.25)]
+    assert run(labels=["pour", "fast"]).refused("second 1.5", "--ignore")
+    assert run("--ignore=fast", labels=["pour", "fast"]).steps == run().steps
+    assert run(text="a phrase").refused("no timeline labels")

@@ -50,6 +50,9 @@ FORMS = {
     "rows out of order": "\n".join([HEADER, *reversed(ROWS)]),
     "video suffix": CLEAN.replace("a,C", "a.MP4,C", 2).replace("b,C", "b.mov,C"),
     "decomposed accents": CLEAN.replace("é", "e\u0301", 2),
+    "other spellings": CLEAN.replace("b,Café,servir", "b,Café.,Servir"),
+    "split under another title": CLEAN.replace("split", "subset"),
+    "task under another title": CLEAN.replace("task", "Recipe name"),
     "split in capitals": CLEAN.replace("train", "Train"),
 }
 
@@ -65,7 +68,7 @@ def read(folder, content):
 def test_the_clean_file(tmp_path):
     tasks, steps, windows = read(tmp_path, CLEAN)
     assert (tasks, steps) == (("Café",), ("moudre", "servir", "verser"))
-    assert windows["train"][:3] == [[[1, 1, 2, 2, 3, 3]], [[68, 68, 69, 69, 70, 70]], [[0, 2, 1]]]
+    assert windows["train"][:3] == [[[0, 0, 1, 1, 2, 2]], [[68, 68, 69, 69, 70, 70]], [[0, 2, 1]]]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -86,7 +89,6 @@ def test_spreadsheet_forms_equal_the_clean_file(tmp_path, form):
         ("a,Café,servir", "a,,servir", "line 4: task is empty"),
         ("a,Café,servir", 'a,Café,"servir', "line 4: a quotation mark"),
         ("a,Café,servir", "a,Thé,servir", "line 4: video 'a' has task"),
-        ("b,Café,servir", "b,Café,Servir", "line 6: step 'Servir' differs only in case"),
         ("70,train", "70,test", "line 4: video 'a' has split"),
         ("70,train", "70,maybe", "line 4: split is 'maybe'"),
         (",test", ",", "line 5: video 'b' has no split"),
