@@ -111,9 +111,13 @@ def read_sheets(
 
 def csv_bytes(rows: Iterable[Sequence[object]]) -> bytes:
     """A CSV file whose strings a spreadsheet shows as text, whichever separator it expects."""
-    content = "".join(",".join(map(_csv_cell, row)) + "\n" for row in rows)
+    content = "".join(csv_line(row) + "\n" for row in rows)
     # Excel needs the byte order mark to recognise UTF-8.
     return content.encode("utf-8" if content.isascii() else "utf-8-sig")
+
+
+def csv_line(cells: Iterable[object], delimiter: str = ",") -> str:
+    return delimiter.join(map(_csv_cell, cells))
 
 
 def _csv_cell(value: object) -> str:

@@ -147,7 +147,8 @@ def _check_acyclic(path: Path, stated: dict[int, _Stated], names: Sequence[str])
 
 def _check_unused_columns(path: Path, table: Table, steps: _Names) -> None:
     """A need or a count under another title would be lost without a word."""
-    for title, values in table.unused.items():
+    for title, cells in table.unused():
+        values = set(cells) - {""}
         if values and all(value in steps for value in values):
             raise DataError(
                 f"{path}: the column {title or 'without a title'!r} holds names of steps, and only "
