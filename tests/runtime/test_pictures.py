@@ -6,7 +6,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 from mtid_runtime.errors import DamagedPictureError, InputError
 from mtid_runtime.vision.media import media_kind
@@ -68,6 +68,14 @@ def test_a_whole_jpeg_may_be_padded_or_end_in_a_plain_area(kind):
         scans, end = whole[:-2], whole[-2:]
         for content in (whole + bytes(99), scans + bytes(999) + end, scans + b"\1\2\3" + end):
             np.testing.assert_array_equal(decode_picture(content), decode_picture(whole))
+
+
+def test_a_colour_profile_is_followed():
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+    for profile, expected in ((srgb, PIXELS), (swapped, PIXELS[..., ::-1]), (b"junk", PIXELS)):
+        Image.fromarray(PIXELS).save(content := io.BytesIO(), "PNG", icc_profile=profile)
+        np.testing.assert_allclose(decode_picture(content.getvalue()).astype(int), expected, atol=1)
 
 
 def test_an_image_with_a_palette_gives_its_colours():

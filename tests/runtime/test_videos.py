@@ -79,7 +79,7 @@ def test_joined_parts_are_read_one_after_the_other(tmp_path):
 
     other = write_video(tmp_path / "b.ts", clock(5, 10), options={"mpegts_start_pid": "512"})
     path.write_bytes(parts[0] + other.read_bytes())
-    with pytest.warns(MtidWarning, match="different streams were joined"):
+    with pytest.raises(InputError, match="different streams were joined"):
         seconds(path)
 
 

@@ -1,12 +1,18 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from PIL import Image
 
+from mtid.config import DataConfig
+from mtid.data.dataset import load_dataset
 from mtid.features.encoders import load_encoder
-from mtid.features.extraction import video_features
+from mtid.features.extraction import extract_features, video_features
+from mtid.problem import Problem
 from mtid_runtime import MtidWarning, Planner
 from mtid_runtime.errors import InputError
-from tests.videos import plain, write_video
+from mtid_runtime.vision.observer import Observer
+from tests.videos import plain, write_rows, write_video
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +39,32 @@ def test_frames_give_what_their_clip_gives(vision, tmp_path):
     assert (
         levels(vision.frames(frames, 1e9 + np.arange(50) / 10)) == (255 * from_clip[:, 0]).tolist()
     )
+
+
+def test_only_the_training_videos_shapes_may_be_live(camera_bundle, vision, encoder, tmp_path):
+    videos, data, rows = tmp_path / "videos", tmp_path / "data", []
+    videos.mkdir()
+    for name, split, size, rotation in [
+        ("upright", "train", (48, 64), 0),
+        ("turned", "train", (36, 64), 90),
+        ("wide", "test", (36, 64), 0),
+    ]:
+        frames = [plain(len(name) * level, size) for level in range(12)]
+        write_video(videos / f"{name}.mp4", frames, fps=1, rotation=rotation)
+        rows += [[name, step, 3 + 3 * n, 5 + 3 * n, split] for n, step in enumerate("abc")]
+    extract_features(videos, data, str(encoder))
+    write_rows(data / "steps.csv", [["video", "step", "start", "end", "split"], *rows])
+    spec = Problem.of(load_dataset(data, 3, DataConfig(), ["train"])).encoder
+    assert spec.aspects == (0.562, 1.333)
+
+    trained = Observer(dataclasses.replace(camera_bundle.manifest, encoder=spec), vision.encode)
+    wide = plain(9, (36, 64))
+    for add in (trained.rolling_buffer().add, lambda frame, t: trained.frames([frame], [t])):
+        with pytest.raises(InputError, match="16:9, and the model was trained on 9:16 and 4:3"):
+            add(wide, 0)
+    with pytest.warns(MtidWarning, match="aspect ratio of 16:9"):
+        trained.picture(wide)
+    vision.rolling_buffer().add(wide, 0)  # a bundle that does not know its videos' shapes
 
 
 def test_a_short_clip_is_padded_with_a_warning(vision, tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 
 from mtid_runtime.core.arrays import Floats, Pixels
 from mtid_runtime.core.extras import require
+from mtid_runtime.errors import InputError
 
 # Transfer characteristics and colour primaries go by their numbers in ITU-T H.273.
 _UNSPECIFIED, _PQ, _HLG = 2, 16, 18
@@ -40,7 +41,10 @@ def displayed(frame: Any, aspect: float, size: int, notes: set[str]) -> Pixels:
     else:
         pixels = frame.to_ndarray(format="rgb24", width=width)
         if side_data.get("DOVI_RPU_BUFFER") is not None and frame.color_trc == _UNSPECIFIED:
-            notes.add("is Dolby Vision HDR without an HLG or PQ picture, so its colours are off")
+            raise InputError(
+                "It is Dolby Vision without an HLG or PQ picture, so its colours cannot be "
+                "recovered. Export it as SDR."
+            )
     if (matrix := side_data.get("DISPLAYMATRIX")) is None:
         return pixels
     # The pixel at (x, y) is shown at (ax + cy, bx + dy).

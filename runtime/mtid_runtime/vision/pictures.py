@@ -4,7 +4,7 @@ import io
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -132,9 +132,20 @@ def _decode(image: Any, name: str, size: int, max_pixels: int, ours: bool) -> Pi
     small, transparent = _reduced(image, factor)
     if transparent:
         warnings.warn(f"{name} has transparency, which is ignored.", MtidWarning, stacklevel=4)
+    _to_srgb(small, image.info.get("icc_profile"))
     orientation = require("PIL.ExifTags").Base.Orientation
     small.getexif()[orientation] = image.getexif().get(orientation, 1)
     return as_rgb(require("PIL.ImageOps").exif_transpose(small))
+
+
+def _to_srgb(image: Any, profile: bytes | None) -> None:
+    """Phones save Display P3. As in a viewer, a profile that does not apply is passed over."""
+    if profile:
+        cms = require("PIL.ImageCms")
+        with suppress(cms.PyCMSError):
+            cms.profileToProfile(
+                image, io.BytesIO(profile), cms.createProfile("sRGB"), inPlace=True
+            )
 
 
 def _reduced(image: Any, factor: int) -> tuple[Any, bool]:

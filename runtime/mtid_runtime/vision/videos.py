@@ -157,9 +157,10 @@ class VideoSamples:
         if container.format.name == "mpegts":  # which has no header to promise a length
             share = (last_byte - (first_byte or 0)) / container.size
             if share < 0.75:
-                self._notes.add(
-                    f"has its picture in only {share:.0%} of the file. If recordings with "
-                    "different streams were joined, one alone was read; keep them as separate files"
+                raise InputError(
+                    f"{self._path} has its picture in only {share:.0%} of the file. If recordings "
+                    "with different streams were joined, keep them as separate files. If it is "
+                    "one recording, copy it into an MP4."
                 )
         yield None
 
