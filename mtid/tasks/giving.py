@@ -8,7 +8,7 @@ from mtid.labels.folders import entries_named
 from mtid.labels.reader import warn
 from mtid.problem import Problem
 from mtid.tasks.listing import ListedTask, list_task
-from mtid.tasks.reading import read_tasks
+from mtid.tasks.reading import key, read_tasks
 from mtid_runtime.bundle.knowledge import Knowledge
 from mtid_runtime.bundle.task_graph import GraphStep, TaskGraph
 from mtid_runtime.core.progress import log
@@ -85,20 +85,24 @@ def _carried_over(
     earlier: Knowledge, tasks: Sequence[str], steps: Sequence[str], used: bool
 ) -> dict[int, TaskGraph]:
     """The given graphs in new ids, matched by name. A step that is gone hands on its needs."""
-    by_name = {name: index for index, name in enumerate(steps)}
-    ids = {old: by_name[name] for old, name in enumerate(earlier.steps) if name in by_name}
-    if earlier.steps == steps:  # the benchmarks' names need not be unique
-        ids = {index: index for index in range(len(steps))}
-    graphs = {}
-    for name, graph in zip(earlier.tasks, earlier.graphs, strict=True):
-        if graph.given and name in tasks:
-            graphs[tasks.index(name)] = _renumbered(graph, ids)
+    ids, graphs = _new_ids(earlier.steps, steps), {}
+    for old, new in _new_ids(earlier.tasks, tasks).items():
+        if (graph := earlier.graphs[old]).given:
+            graphs[new], name = _renumbered(graph, ids), tasks[new]
             if used and (gone := [step for step in graph.missing([]) if step not in ids]):
                 warn(
                     f"The graph given for {name!r} requires {_some(earlier.steps, gone)}, which "
                     "this dataset lacks. The rest of the graph is kept."
                 )
     return graphs
+
+
+def _new_ids(old: Sequence[str], new: Sequence[str]) -> dict[int, int]:
+    if old == new:  # the benchmarks' names need not be unique
+        return {index: index for index in range(len(new))}
+    ids, pairs = {key(name): index for index, name in enumerate(new)}, enumerate(map(key, old))
+    # Of old names that are now one, the first stands for it.
+    return {before: ids.pop(name) for before, name in pairs if name in ids}
 
 
 def _renumbered(graph: TaskGraph, ids: Mapping[int, int]) -> TaskGraph:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from mtid.labels.names import visible
 from mtid.labels.reader import warn
+from mtid.labels.spellings import name_key
 from mtid.labels.tables import Table, read_table
 from mtid_runtime.bundle.task_graph import MAX_TIMES, GraphStep, TaskGraph
 from mtid_runtime.core.progress import log
@@ -26,23 +27,28 @@ _LONGEST_SHOWN = 200
 _CYCLE_SHOWN = 12
 
 
+def key(name: str) -> str:
+    """What a name shares with its other spellings, and with itself once written to a table."""
+    return name_key(visible(name))
+
+
 class _Names:
-    """Finds a name in any case, since `steps.csv` may not tell two names apart by case alone."""
+    """Finds a name in any of the spellings that `steps.csv` would join."""
 
     def __init__(self, kind: str, names: Sequence[str]) -> None:
         self.kind, self.names = kind, names
         self._ids = defaultdict[str, list[int]](list)
         for index, name in enumerate(names):
-            self._ids[visible(name).casefold()].append(index)
+            self._ids[key(name)].append(index)
 
     def __contains__(self, cell: str) -> bool:
-        return visible(cell).casefold() in self._ids
+        return key(cell) in self._ids
 
     def id(self, cell: str, own: Collection[int] = ()) -> int:
         """A benchmark may give several steps one name. The one among the task's `own` is meant."""
         if cell not in self:
             raise ValueError(f"unknown {self.kind} {cell[:_LONGEST_SHOWN]!r}. {self._advice(cell)}")
-        ids = self._ids[visible(cell).casefold()]
+        ids = self._ids[key(cell)]
         ids = [index for index in ids if index in own] or ids
         ids = [index for index in ids if visible(self.names[index]) == visible(cell)] or ids
         if len(ids) > 1:
