@@ -54,6 +54,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: str | Path) -> None:
         "queries": checkpoint.queries,
         "weights": {name: tensor.cpu() for name, tensor in model.state_dict().items()},
         "trained_on": model.trained_on,
+        "sketches": {key: torch.from_numpy(rows) for key, rows in model.sketches.items()},
         "guide": guide
         and {"knowledge": dataclasses.asdict(guide.knowledge), "weights": guide.state_dict()},
     }
@@ -84,7 +85,8 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         if guide is not None:
             knowledge = migrate_guide(guide["knowledge"], content["format_version"])
             guide = Guide.restore(from_plain(Knowledge, knowledge), guide["weights"])
-        model.attach(guide, videos and tuple(videos))
+        sketches = {key: rows.float().numpy() for key, rows in content.get("sketches", {}).items()}
+        model.attach(guide, videos and tuple(videos), sketches)
         queries = content["queries"].float().reshape(-1, 2, problem.observation_dim)
         if (validation := content.get("validation")) is not None:
             validation = validation.float().reshape(-1, 2, problem.observation_dim)

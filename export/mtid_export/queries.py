@@ -172,9 +172,10 @@ def _read(data: str | Path, model: PlannerModel, count: int) -> tuple[Floats, Fl
         return np.stack([sample.start, sample.goal], axis=1)
 
     dataset = load_for_model(data, model.problem, model.config.data, ["train", "val"])
-    validation, trained_on = dataset.windows["val"], set(model.trained_on or ())
+    validation, dataset = dataset.windows["val"], dataset.knowing(model.sketches)
     # The split may have changed since training.
-    unseen = [dataset.fingerprints.get(name) not in trained_on for name in dataset.videos]
+    seen = {*dataset.videos_among("val", model.trained_on or ()), *dataset.copies_across("val")}
+    unseen = [name not in seen for name in dataset.videos]
     rows = np.flatnonzero(np.array(unseen)[validation.video])
     return ends(dataset.require("train")), ends(validation.take(rows))
 

@@ -1,15 +1,17 @@
 """Read a dataset into windows. Each feature file is read once, and only its windows are kept."""
 
 import dataclasses
-import hashlib
 import warnings
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from mtid.config import DataConfig, WindowSetting, default_window
 from mtid.data.catalog import Catalog, Skipped, Step, UnusableVideo, Video, set_aside
+from mtid.data.copies import fingerprint, group_copies, sketch
 from mtid.data.layouts import DataSource, read_catalog
 from mtid.data.plausibility import TransposedWarning
 from mtid.data.windows import WindowCollector, Windows, cut_windows
@@ -43,8 +45,9 @@ class LabelledVideo:
 class Dataset:
     """`videos` names the videos of the splits that were read; `usable` has those not skipped.
 
-    `fingerprints` holds a hash of each usable video's features, by name. `task_ids` and
-    `step_ids` turn the catalog's ids into those of the windows and of `read_videos`.
+    `fingerprints` holds a hash of each usable video's features, by name, and `sketches` what tells
+    its near copies, by that hash. `task_ids` and `step_ids` turn the catalog's ids into those of
+    the windows and of `read_videos`.
     `step_counts` says how often each of the catalog's steps occurs in the usable videos.
     """
 
@@ -57,6 +60,7 @@ class Dataset:
     window: WindowSetting
     usable: dict[Split, list[Video]]
     fingerprints: dict[str, str]
+    sketches: dict[str, Floats]
     task_ids: Ints
     step_ids: Ints
     step_counts: Ints
@@ -81,9 +85,47 @@ class Dataset:
             self, windows=windows, task_ids=tasks[self.task_ids], step_ids=steps[self.step_ids]
         )
 
-    def videos_among(self, split: Split, fingerprints: Container[str]) -> list[str]:
-        """The names of the split's videos whose features have one of these fingerprints."""
-        return [v.name for v in self.usable[split] if self.fingerprints[v.name] in fingerprints]
+    def knowing(self, sketches: Mapping[str, Floats]) -> "Dataset":
+        """The same data, able to tell near copies of other videos too, such as a checkpoint's."""
+        if sketches.keys() <= self.sketches.keys():
+            return self
+        return dataclasses.replace(self, sketches={**sketches, **self.sketches})
+
+    @cached_property
+    def _groups(self) -> dict[str, str]:
+        return group_copies(self.sketches)
+
+    def footage(self, split: Split) -> list[str]:
+        """For each usable video, a fingerprint that it shares with its copies and near copies."""
+        return [self._groups[self.fingerprints[video.name]] for video in self.usable[split]]
+
+    def videos_among(self, split: Split, fingerprints: Iterable[str]) -> list[str]:
+        """The names of the split's videos that are, or nearly are, those of these fingerprints."""
+        wanted = {self._groups.get(key, key) for key in fingerprints}
+        pairs = zip(self.usable[split], self.footage(split), strict=True)
+        return [video.name for video, footage in pairs if footage in wanted]
+
+    def copies_across(self, split: Split) -> dict[str, str]:
+        """The split's videos that have a copy in another split that was read, each with one."""
+        elsewhere = {
+            footage: f"{video.name!r} in {other}"
+            for other, videos in self.usable.items()
+            if other != split
+            for video, footage in zip(videos, self.footage(other), strict=True)
+        }
+        pairs = zip(self.usable[split], self.footage(split), strict=True)
+        return {video.name: elsewhere[footage] for video, footage in pairs if footage in elsewhere}
+
+    def describe_copies_across(self, split: Split) -> str | None:
+        if not (copies := self.copies_across(split)):
+            return None
+        name, original = next(iter(copies.items()))
+        return (
+            f"{len(copies)} of the {len(self.usable[split])} {split} videos of {self.catalog.root} "
+            f"are copies or near copies of videos in another split, such as {name!r} of "
+            f"{original}, so their scores would be too high. Give copies the same split, or "
+            "remove them."
+        )
 
     def require(self, split: Split) -> Windows:
         if not len(self.windows[split]):
@@ -110,7 +152,7 @@ def load_dataset(
     config: DataConfig,
     splits: Collection[Split] = ("train", "test"),
 ) -> Dataset:
-    """Read the windows of `splits`. The other splits' feature files are never opened."""
+    """Read the windows of `splits`. Other feature files are opened only to draw a seeded split."""
     check_horizon(horizon)
     catalog = read_catalog(source, config)
     dataset = read_windows(catalog, horizon, config, splits)
@@ -138,7 +180,7 @@ def read_windows(
     collectors = {split: WindowCollector(horizon) for split in splits}
     skipped, widths = list(catalog.skipped), dict[int, str]()
     usable: dict[Split, list[Video]] = {split: [] for split in splits}
-    fingerprints, counts = {}, np.zeros(len(catalog.steps), np.int64)
+    fingerprints, sketches, counts = {}, {}, np.zeros(len(catalog.steps), np.int64)
     with progress("Reading features", len(videos)) as advance:
         for index, video in enumerate(videos):
             try:
@@ -152,7 +194,8 @@ def read_windows(
                 _check_one_width(catalog, widths)
                 collectors[video.split or "train"].add(windows)
                 usable[video.split or "train"].append(video)
-                fingerprints[video.name] = fingerprint(features)
+                fingerprints[video.name] = key = fingerprint(features)
+                sketches[key] = sketch(features)
                 np.add.at(counts, [step.id for step in steps], 1)
             advance()
     if not widths:
@@ -172,33 +215,46 @@ def read_windows(
         window=window,
         usable=usable,
         fingerprints=fingerprints,
+        sketches=sketches,
         task_ids=np.arange(len(catalog.tasks)),
         step_ids=np.arange(len(catalog.steps)),
         step_counts=counts,
     )
 
 
-def fingerprint(features: Floats) -> str:
-    """Sixteen hex digits that depend on the shape and values alone. Checkpoints store them."""
-    digest = hashlib.sha256(f"{len(features)}x{features.shape[1]}".encode())
-    digest.update(np.ascontiguousarray(features + 0.0, "<f4").data)  # adding zero turns -0 into 0
-    return digest.hexdigest()[:16]
-
-
 def _assign_splits(catalog: Catalog, config: DataConfig) -> tuple[list[Video], str]:
-    def divide(videos: list[Video], share: float) -> list[Video]:
-        test = set_aside(videos, share, config.split_seed)
-        return [dataclasses.replace(v, split="test" if v.name in test else "train") for v in videos]
-
     videos, source = catalog.videos, catalog.split_source
     if not any(video.split for video in videos):
-        videos = divide(videos, TEST_SHARE)
+        videos = _divide(videos, TEST_SHARE, config.split_seed)
         source = f"seeded 70/30 split by video within each task, seed {config.split_seed}"
     if config.holdout:
         train, val = ([v for v in videos if v.split == split] for split in ("train", "val"))
-        videos = divide(train, config.holdout) + val
+        videos = _divide(train, config.holdout, config.split_seed) + val
         source += f"; a holdout of {config.holdout:g} stands in for the test split"
     return videos, source
+
+
+def _divide(videos: list[Video], share: float, seed: int) -> list[Video]:
+    """Draw a test split. Copies go wherever the first of them does, so every video is opened."""
+    fingerprints, sketches = {}, {}
+    with progress("Looking for copies", len(videos)) as advance:
+        for video in videos:
+            with suppress(UnusableVideo):  # it is listed as skipped when its split is read
+                features, _ = video.read()
+                fingerprints[video.name] = key = fingerprint(features)
+                sketches[key] = sketch(features)
+            advance()
+    groups, firsts = group_copies(sketches), dict[str, Video]()
+    leader = {video.name: video for video in videos}
+    # Where all are copies of one, no draw is right, and scoring the usual one is refused for that.
+    if len(set(groups.values())) > 1:
+        for name, key in fingerprints.items():
+            leader[name] = firsts.setdefault(groups[key], leader[name])
+    test = set_aside([video for video in videos if leader[video.name] is video], share, seed)
+    return [
+        dataclasses.replace(video, split="test" if leader[video.name].name in test else "train")
+        for video in videos
+    ]
 
 
 def _usable_steps(catalog: Catalog, steps: list[Step], horizon: int) -> list[Step]:

@@ -42,20 +42,23 @@ def check_unseen(
 ) -> int | None:
     """Refuse test videos that the model was trained on or, with `allow`, warn of them.
 
+    Near copies count, and so do copies of the dataset's other splits, where those were read.
     Returns how many there are, or None if none is known and the model's record is incomplete.
     """
     test, trained_on = dataset.usable["test"], set(model.trained_on or [UNRECORDED])
-    seen = dataset.videos_among("test", trained_on)
-    if seen:
-        leak = (
-            f"{checkpoint} was trained on {len(seen)} of the {len(test)} test videos "
-            f"({_some(seen)}; {dataset.split_source}), so its scores would be too high."
+    dataset = dataset.knowing(model.sketches)
+    if seen := dataset.videos_among("test", trained_on):
+        leak: str | None = (
+            f"{checkpoint} was trained on {len(seen)} of the {len(test)} test videos, or on near "
+            f"copies of them ({_some(seen)}; {dataset.split_source}), so its scores would be too "
+            "high. Test on videos that it has not seen, which a split column in steps.csv keeps "
+            "apart as videos are added."
         )
-        if not allow:
-            raise DataError(
-                f"{leak} Test on videos that it has not seen, which a split column in steps.csv "
-                "keeps apart as videos are added, or pass --allow-trained-videos."
-            )
+    else:
+        leak = dataset.describe_copies_across("test")
+    if leak and not allow:
+        raise DataError(f"{leak} To score them all the same, pass --allow-trained-videos.")
+    if leak:
         warnings.warn(leak, MtidWarning, stacklevel=2)
     elif UNRECORDED in trained_on:
         whose = (
@@ -70,7 +73,7 @@ def check_unseen(
             stacklevel=2,
         )
         return None
-    return len(seen)
+    return len({*seen, *dataset.copies_across("test")})
 
 
 def check_comparable(

@@ -1,7 +1,7 @@
 """Fit a guide to a dataset's training videos.
 
-Groups of videos are held out in turn, so that the weights, the confidence and the familiarity are
-learnt from evidence as poor as that of a new video. The guide itself then uses every video.
+Groups of videos are held out in turn, so that the weights and the confidence are learnt from
+evidence as poor as that of a new video. The guide itself then uses every video.
 """
 
 from collections import Counter
@@ -15,6 +15,7 @@ from mtid.config import GuideConfig
 from mtid.data.dataset import Dataset
 from mtid.guide.calibration import calibrate
 from mtid.guide.examples import Examples, fit_embedding, read_examples
+from mtid.guide.familiarity import fit_familiarity
 from mtid.guide.model import Guide, Heads
 from mtid.guide.prototypes import fit_prototypes, name_likeness
 from mtid.guide.regression import Regression
@@ -30,10 +31,6 @@ _NEVER = -1  # the fold of a task's only video
 _MAX_READOUT = 2**21  # landmarks × steps
 _MAX_BOUNDARIES = 4000  # that are held out
 _MAX_CELLS = 200_000  # those boundaries × the steps of the largest task
-# Room below the rarest held-out cosines, as a share of their distance from the usual ones. The
-# centred cosine does most of the work. The other is for what lies nearer to zero than to the data,
-# and so seems from the training mean to be in the direction of all the faint observations.
-_LIKENESS_MARGINS = np.array([0.1, 0.6])
 
 
 @torch.no_grad()
@@ -53,15 +50,15 @@ def fit_guide(
     tasks, steps = names or (dataset.catalog.tasks, dataset.catalog.steps)
     embedding = fit_embedding(dataset, config.components)
     videos = read_examples(dataset, embedding, config)
-    folds = _assign_folds(videos, config.folds, stream)
+    _, firsts, groups = np.unique(dataset.footage("train"), return_index=True, return_inverse=True)
+    footage = firsts[groups]
+    folds = _assign_folds(videos, footage, config.folds, stream)
 
-    owners = np.repeat(np.arange(len(videos)), [len(video.directions) for video in videos])
+    owners = np.repeat(np.arange(len(videos)), [len(video.unshifted) for video in videos])
     picked = np.sort(
         stream.permutation(len(owners))[: min(config.landmarks, _MAX_READOUT // len(steps))]
     )
     landmarks = torch.cat([video.unshifted for video in videos])[picked].T.contiguous()
-    directions = torch.cat([video.directions for video in videos])[picked]
-    directions = torch.nn.functional.normalize(directions, dim=2).permute(1, 2, 0).contiguous()
     regression = Regression(
         videos, folds.tolist(), landmarks, (len(tasks), len(steps)), config.ridge
     )
@@ -82,8 +79,7 @@ def fit_guide(
         held_out += [_hold_out(videos[i], order, heads) for i in examined[folds[examined] == fold]]
     weights = calibrate(held_out, fit_weights(held_out, stream), stream)
 
-    scale = float(np.sqrt(np.square(dataset.require("train").spread(256).start).mean()))
-    noise = scale * torch.tensor(stream.standard_normal((512, dataset.observation_dim))).float()
+    familiar = fit_familiarity(dataset, embedding, footage, len(picked), stream)
     sequences = _sequences(videos, len(tasks))
     knowledge = Knowledge(
         tasks,
@@ -91,18 +87,29 @@ def fit_guide(
         sequences,
         learn_graphs(sequences, given),
         weights,
-        _min_likeness(videos, directions, owners[picked], embedding(noise)[1], stream),
-        _log_sizes(videos),
+        familiar.min_likeness,
+        familiar.log_sizes,
     )
-    return Guide(knowledge, embedding, fit_heads(videos, regression.readout()), directions)
+    heads = fit_heads(videos, regression.readout())
+    return Guide(knowledge, embedding, heads, familiar.directions)
 
 
-def _assign_folds(videos: Sequence[Examples], folds: int, stream: np.random.RandomState) -> Ints:
-    """Deal each task's videos to the folds in turn, so that no fold takes all of a task."""
-    counts, assigned = Counter(video.task for video in videos), np.full(len(videos), _NEVER)
-    shuffled = [i for i in stream.permutation(len(videos)) if counts[videos[i].task] > 1]
-    assigned[sorted(shuffled, key=lambda i: videos[i].task)] = np.arange(len(shuffled)) % folds
-    return assigned
+def _assign_folds(
+    videos: Sequence[Examples], footage: Ints, folds: int, stream: np.random.RandomState
+) -> Ints:
+    """Deal each task's videos to the folds in turn, so that no fold takes all of a task.
+
+    `footage` has the index of each video's first copy, whose fold it shares.
+    """
+    tasks, assigned = np.array([video.task for video in videos]), np.full(len(videos), _NEVER)
+    counts = Counter(task for task, _ in set(zip(tasks, footage, strict=True)))
+    shuffled = [i for i in stream.permutation(len(videos)) if footage[i] == i]
+    dealt = sorted((i for i in shuffled if counts[tasks[i]] > 1), key=lambda i: tasks[i])
+    assigned[dealt] = np.arange(len(dealt)) % folds
+    for task in counts:  # its videos may be copies of other tasks', and so all in one fold
+        if len(set(assigned[own := footage[tasks == task]])) == 1:
+            assigned[own] = _NEVER
+    return assigned[footage]
 
 
 def _examined(videos: Sequence[Examples], folds: Ints, stream: np.random.RandomState) -> Ints:
@@ -122,31 +129,3 @@ def _hold_out(video: Examples, order: Order, heads: Heads) -> HeldOut:
     values = np.pad(heads(video.unshifted).numpy(), ((0, 0), (0, FAMILIARITY_WIDTH)))
     seen = [Evidence.split(one, order.slots.shape[1] - 1) for one in values]
     return HeldOut(video.task, video.steps, order, seen[:count], seen[count:])
-
-
-def _min_likeness(
-    videos: Sequence[Examples],
-    directions: Tensor,
-    owners: Ints,
-    noise: Tensor,
-    stream: np.random.RandomState,
-) -> tuple[float, float]:
-    """Cosines below those of nearly all observations to the landmarks of other videos.
-
-    They are also above those of nearly all the directions of `noise`, if that costs little.
-    """
-    likeness = []
-    for index in stream.permutation(len(videos))[:500]:
-        cosines, others = videos[index].directions.transpose(0, 1) @ directions, owners != index
-        likeness.append(cosines[..., others].amax(dim=2) if others.any() else cosines.flatten(1))
-    rare, unusual, usual = np.percentile(torch.cat(likeness, dim=1).numpy(), (1, 3, 50), axis=1)
-    # The constant keeps rounding from deciding, where all observations point the same way.
-    centred, plain = (rare - _LIKENESS_MARGINS * (usual - rare) - 1e-4).tolist()
-    of_noise = (noise.transpose(0, 1) @ directions).amax(dim=2).numpy()
-    chance = float(np.percentile(np.where(of_noise[1] >= plain, of_noise[0], -1), 98))
-    return round(chance if centred < chance < unusual[0] else centred, 5), round(plain, 5)
-
-
-def _log_sizes(videos: Sequence[Examples]) -> tuple[float, float]:
-    low, high = np.percentile(torch.cat([video.log_sizes for video in videos]).numpy(), (1, 99))
-    return round(float(low) - 0.4, 5), round(float(high) + 0.4, 5)

@@ -1,7 +1,8 @@
 """What every planner has, and what it declares for training and export."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from mtid.data.windows import Windows
 from mtid.guide.model import Guide
 from mtid.problem import Problem
 from mtid_runtime.bundle.manifest import GraphName, Schedule
+from mtid_runtime.core.arrays import Floats
 from mtid_runtime.core.observations import as_noise, as_queries, warn_if_off_scale
 from mtid_runtime.core.vocabulary import task_id
 from mtid_runtime.errors import InputError, PlanningError
@@ -83,6 +85,7 @@ class PlannerModel(nn.Module, ABC):
     """A subclass gives `objectives` and `_sample`. One that plans in one pass needs no more."""
 
     trained_on: tuple[str, ...] | None = None  # fingerprints of videos, where they were recorded
+    sketches: Mapping[str, Floats] = MappingProxyType({})  # of those, to tell their near copies
     guide: Guide | None = None
 
     def __init__(self, config: Config, problem: Problem) -> None:
@@ -90,9 +93,14 @@ class PlannerModel(nn.Module, ABC):
         self.config, self.problem = config, problem
         self.scaler = FeatureScaler(problem.observation_dim)
 
-    def attach(self, guide: Guide | None, trained_on: tuple[str, ...] | None) -> None:
+    def attach(
+        self,
+        guide: Guide | None,
+        trained_on: tuple[str, ...] | None,
+        sketches: Mapping[str, Floats] | None = None,
+    ) -> None:
         """The guide travels with the model, but is none of its weights and stays on the CPU."""
-        vars(self).update(guide=guide, trained_on=trained_on)
+        vars(self).update(guide=guide, trained_on=trained_on, sketches=dict(sketches or {}))
 
     @property
     def device(self) -> torch.device:

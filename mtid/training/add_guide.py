@@ -51,6 +51,6 @@ def add_guide(
         guide = fit_guide(dataset, model.config.guide, seed, (problem.tasks, problem.steps), given)
         if given:
             warn_of_contradictions(guide.knowledge)
-        model.attach(guide, videos_seen(dataset, model))
+        model.attach(guide, *videos_seen(dataset, model))
         save_checkpoint(result := dataclasses.replace(loaded, training=None), out)
     return result

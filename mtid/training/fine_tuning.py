@@ -11,6 +11,7 @@ from mtid.config import StageConfig
 from mtid.data.dataset import Dataset
 from mtid.models.base import UNRECORDED, PlannerModel
 from mtid.models.build import model_outline
+from mtid_runtime.core.arrays import Floats
 from mtid_runtime.errors import DataError
 
 SHORTER_BY = 3
@@ -37,12 +38,14 @@ class Inheritance:
         return f"{kept}; the guide is fitted afresh.{''.join(changes)}"
 
 
-def videos_seen(dataset: Dataset, earlier: PlannerModel | None) -> tuple[str, ...]:
-    """Fingerprints of the training split, and of all that `earlier` was trained on."""
+def videos_seen(
+    dataset: Dataset, earlier: PlannerModel | None
+) -> tuple[tuple[str, ...], dict[str, Floats]]:
+    """Fingerprints and sketches of the training split, and of all that `earlier` was trained on."""
     before = () if earlier is None else earlier.trained_on or (UNRECORDED,)
-    return tuple(
-        sorted({*before, *(dataset.fingerprints[v.name] for v in dataset.usable["train"])})
-    )
+    seen = sorted({*before, *(dataset.fingerprints[v.name] for v in dataset.usable["train"])})
+    known = {**(earlier.sketches if earlier else {}), **dataset.sketches}
+    return tuple(seen), {key: known[key] for key in seen if key in known}
 
 
 def shortened(stage: StageConfig, section: str, given: Collection[str]) -> StageConfig:

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -35,7 +34,7 @@ from mtid_runtime.core.arrays import Array
 from mtid_runtime.core.atomic import sole_writer
 from mtid_runtime.core.limits import MIN_HORIZON, check_horizon, check_range, check_seed
 from mtid_runtime.core.progress import log, progress
-from mtid_runtime.errors import InputError, MtidWarning, TrainingError
+from mtid_runtime.errors import DataError, InputError, TrainingError
 
 _LOG_EVERY = 10
 _VALIDATIONS, _VALIDATION_WINDOWS = 10, 512
@@ -94,6 +93,7 @@ def train(
         last = load_model(files.resume).guide if state else earlier.guide if earlier else None
         given = given_graphs(tasks, catalog.root, catalog, last.knowledge if last else None)
         dataset = load_dataset(catalog, horizon, config.data, ["train", "val"])
+        _check_validation(dataset, earlier)
         run = _Run(config, dataset, seed, process, files, earlier, settings, given)
         run.restore(state)
         for stage in run.stages:
@@ -138,14 +138,19 @@ def _identifying(config: Config) -> list[str]:
     return [key for key in own_keys(config.model) if not key.startswith(("run.", "guide."))]
 
 
-def _warn_of_seen_validation(dataset: Dataset, trained_on: set[str]) -> None:
-    videos = dataset.usable["val"]
-    if seen := dataset.videos_among("val", trained_on):
-        warnings.warn(
-            f"The model is or was trained on {len(seen)} of the {len(videos)} validation videos, "
-            f"such as {seen[0]}, so their SR will be too high. Validate on other videos.",
-            MtidWarning,
-            stacklevel=2,
+def _check_validation(dataset: Dataset, earlier: PlannerModel | None) -> None:
+    """Refuse validation videos that the model is or was trained on."""
+    if not (videos := dataset.usable["val"]):
+        return
+    if copies := dataset.describe_copies_across("val"):
+        raise DataError(copies)
+    if earlier and (
+        seen := dataset.knowing(earlier.sketches).videos_among("val", earlier.trained_on or ())
+    ):
+        raise DataError(
+            f"The model of --init was trained on {len(seen)} of the {len(videos)} validation "
+            f"videos, such as {seen[0]}, so their SR would be too high. Give them the split train, "
+            "and validate on other videos."
         )
 
 
@@ -174,9 +179,7 @@ class _Run:
         guide = fit_guide(dataset, config.guide, seed, None, given) if process.leads else None
         if guide and given:
             warn_of_contradictions(guide.knowledge)
-        model.to(process.device).attach(guide, videos_seen(dataset, earlier))
-        if process.leads:
-            _warn_of_seen_validation(dataset, set(model.trained_on or ()))
+        model.to(process.device).attach(guide, *videos_seen(dataset, earlier))
         dtype, self.stages = compute_dtype(config.run.precision, process.device), []
         for objective in model.objectives():
             stage = getattr(config, objective.section)
@@ -270,7 +273,7 @@ class _Run:
             for sample in (self.windows.spread(STORED_QUERIES), self.validation)
         )
         model = model_from_weights(self.model.config, self.model.problem, weights)
-        model.attach(self.model.guide, self.model.trained_on)
+        model.attach(self.model.guide, self.model.trained_on, self.model.sketches)
         return Checkpoint(model, queries, training, validation if len(validation) else None)
 
     def _diverged(self, stage: Stage, symptom: str) -> TrainingError:

@@ -189,12 +189,11 @@ def test_a_guide_says_when_it_replaces_another_checkpoint(cli, trained, recordin
 
 
 @pytest.mark.parametrize(("video", "seen"), [("a", True), ("c", False)])
-def test_validation_videos_that_were_trained_on_are_named(cli, first, tmp_path, video, seen):
+def test_validation_videos_that_were_trained_on_are_refused(cli, first, tmp_path, video, seen):
     recorded(tmp_path, {"b": "qprsq", video: "pqrsp"}, **{video: "val"})
     flags = ("--init", first, "--train-steps", 1, "--out", tmp_path / "m.pt")
     result = cli("mtid", "train", "--data", tmp_path, *flags)
-    assert result.status == 0, result.err
-    assert ("trained on 1 of the 1 validation videos, such as a" in result.err) == seen
+    assert result.refused("1 of the 1 validation videos, such as a") if seen else not result.status
 
 
 def test_changed_data_is_named_with_a_way_to_keep_the_weights(first, tmp_path):

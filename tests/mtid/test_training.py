@@ -149,7 +149,9 @@ def test_validation_videos_are_scored_as_it_goes_and_teach_nothing(cli, tmp_path
 
     def run(split):
         data = write_dataset(tmp_path / split, labels(videos, c=split), videos=videos)
-        np.save(data / "features/c.npy", np.load(data / "features/c.npy") + 0.1)
+        noise = np.random.default_rng(0).normal(0, 0.1, (3, 40, 2))
+        for name, own in zip(videos, noise, strict=True):
+            np.save(path := data / f"features/{name}.npy", np.load(path) + own)
         flags = ("--model", "skip-plan", "--out", data / "m.pt", "--json", *set_flags(settings))
         return cli("mtid", "train", "--data", data, *flags), load_model(data / "m.pt")
 
@@ -217,15 +219,13 @@ def test_the_checkpoint_holds_the_moving_average(recordings, tmp_path):
     )
 
 
-def test_training_never_opens_a_test_video(recordings, tmp_path, monkeypatch):
+def test_training_never_opens_a_video_of_a_given_test_split(tmp_path, monkeypatch):
     monkeypatch.undo()  # the guide reads videos too
     opened, map_npy = set(), feature_files.map_npy
-    videos = {
-        s: set(load_dataset(recordings, 4, Config().data, [s]).videos) for s in ("train", "test")
-    }
+    data = write_dataset(tmp_path, labels({"a": "pqrsp", "b": "pqrsp"}, b="test"))
     monkeypatch.setattr(feature_files, "map_npy", lambda p: opened.add(p.stem) or map_npy(p))
-    quick(recordings, tmp_path / "m.pt", 2)
-    assert opened == videos["train"] and videos["test"] - opened
+    quick(data, tmp_path / "m.pt", 2)
+    assert opened == {"a"}
 
 
 def test_divergence_stops_training_and_keeps_the_last_good_checkpoint(recordings, tmp_path):
