@@ -63,6 +63,7 @@ class RollingBuffer:
         self._stream = Stream(spec, max_gap, clock)
         self._numbers = itertools.count()
         self._due: deque[Second] = deque()  # for `on_second`
+        self._damage: str | None = None  # of the last frame, if it was dropped
         self._closed = False
         self._failure: Exception | None = None
         self._start_threading(background)
@@ -148,7 +149,7 @@ class RollingBuffer:
         with self._lock:
             self._check_open()
             self.dropped += 1
-            self._damage: str | None = reason
+            self._damage = reason
 
     def observation(self) -> Floats:
         """The three seconds up to the newest frame, as (3, O/3). `add` does not wait for it."""
