@@ -1,5 +1,6 @@
 """`mtid convert`."""
 
+import dataclasses
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -12,7 +13,8 @@ from mtid.config import DataConfig
 from mtid.data.catalog import Skipped
 from mtid.data.conversion import convert
 from mtid.data.recordings import description_files, features_path, read_recordings
-from mtid.labels.reader import Options
+from mtid.footage.folder import find_footage
+from mtid.labels.reader import Options, Row
 from mtid.labels.steps_csv import read_steps
 from mtid.labels.times import Unit
 from mtid_runtime.cli.command import JsonFlag
@@ -21,12 +23,15 @@ from mtid_runtime.core.limits import MIN_HORIZON
 from mtid_runtime.core.text import command_line
 from mtid_runtime.errors import InputError
 
+_NO_STEPS = "The dataset has tasks but no steps, so steps.csv is a template with the tasks in it."
+
 
 def convert_command(
     source: Annotated[
         Path,
         typer.Argument(
-            help="An MS-TCN folder; or files of ELAN, Label Studio or BORIS, or tables."
+            help="A LeRobot dataset, ROS bags, an MS-TCN folder, tables, or files of ELAN, "
+            "Label Studio or BORIS."
         ),
     ],
     out: Annotated[Path, typer.Option(help="A new folder, or one from `mtid features`.")],
@@ -45,8 +50,9 @@ def convert_command(
     split: Annotated[int | None, typer.Option(help="MS-TCN: which split. Default: 1.")] = None,
     tier: Annotated[
         str | None,
-        typer.Option(help="ELAN, Label Studio, BORIS: the tier, tag or subject to read."),
+        typer.Option(help="ELAN, LeRobot, Label Studio, BORIS: the tier, tag or subject to read."),
     ] = None,
+    topic: Annotated[str | None, typer.Option(help="Bags: the topic that names the steps.")] = None,
     annotator: Annotated[str | None, typer.Option(help="Label Studio: whose labels.")] = None,
     label_config: Annotated[
         Path | None, typer.Option(help="Label Studio: the project's labeling config, as XML.")
@@ -72,6 +78,7 @@ def convert_command(
         ignore=tuple(ignore or ()),
         split=split,
         tier=tier,
+        topic=topic,
         annotator=annotator,
         column=titles,
         unit=unit,
@@ -82,15 +89,24 @@ def convert_command(
     notify(f"Wrote {out / 'steps.csv'}.")
     if has_features:
         print_dataset(read_all(out, MIN_HORIZON, DataConfig()), MIN_HORIZON, as_json)
+    elif rows := (labels := read_steps(out / "steps.csv", Options())).rows:
+        _print_labels(source, out, rows, as_json)
+    elif as_json:
+        notify(_NO_STEPS)
+        waiting = [Skipped(video, "no steps in steps.csv yet") for video in labels.unfilled]
+        print_json({"steps": 0, "skipped": [dataclasses.asdict(entry) for entry in waiting]})
     else:
-        _print_labels(out, as_json)
+        say(_NO_STEPS)
+        say(f"Next: give each step a row in {out / 'steps.csv'}.")
+        if not description_files(out):
+            say(f"Then: {command_line('mtid', 'features', source, '--out', out)}")
 
 
-def _print_labels(out: Path, as_json: bool) -> None:
+def _print_labels(source: Path, out: Path, rows: list[Row], as_json: bool) -> None:
     catalog = read_recordings(out)
     for doubt in catalog.doubts():
         warnings.warn(doubt, stacklevel=1)
-    found = Counter(row.step for row in read_steps(out / "steps.csv", Options()).rows)
+    found = Counter(row.step for row in rows)
     counts = [found[name] for name in catalog.steps]
     if as_json:
         waiting = [Skipped(video.name, "no feature file yet") for video in catalog.videos]
@@ -101,4 +117,6 @@ def _print_labels(out: Path, as_json: bool) -> None:
     if description_files(out) and catalog.encoder is None:  # a rate of the user's own features
         say(f"  Copy each <video>.npy into {features_path(out)}.")
     else:
-        say(f"  {command_line('mtid', 'features', 'VIDEO_DIR', '--out', out)}")
+        footage = find_footage(source)
+        videos = source if footage.bags or footage.datasets else "VIDEO_DIR"
+        say(f"  {command_line('mtid', 'features', videos, '--out', out)}")

@@ -1,6 +1,6 @@
 """A bag's topic of pictures as a source. The ROS node's own code decodes them."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,12 +11,13 @@ from mtid.features.source import ChoiceNeeded, Frame, RecordedFrames
 from mtid.footage.bags import Bag
 from mtid_runtime.core.arrays import Pixels
 from mtid_runtime.core.progress import log
-from mtid_runtime.errors import DamagedPictureError, InputError
+from mtid_runtime.errors import InputError
 from mtid_runtime.robot.ros.images import holds_depths, image_pixels
 from mtid_runtime.vision.pixels import as_rgb
 
 _KINDS = ("sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage")
 _STAND_INS = 2  # how many frames before a damaged one are tried in its place
+_NAMED_SECONDS = 3
 
 
 class BagCamera(RecordedFrames):
@@ -25,28 +26,33 @@ class BagCamera(RecordedFrames):
         self._bag = bag
         self._topic = bag.topic_named(topic, "pictures", *_KINDS) if topic else _only_camera(bag)
         self._shown: Pixels | None = None
-        self._good = self._damaged = 0
+        self._problem = ""  # of the last frame that did not decode
+        self._sampled = Counter[bool]()  # by whether they decoded
 
     def origin(self) -> tuple[list[Path], str]:
         return self._bag.files, self._topic
 
     def frames(self, size: int) -> Iterator[tuple[float, Frame]]:
         self._bag.warn_if_cut_off()
-        self._shown, self._good, self._damaged = None, 0, 0
+        self._shown, self._sampled = None, Counter()
         recent, intervals = deque[bytes](maxlen=1 + _STAND_INS), deque[float](maxlen=100)
-        last = None
+        last, unusable, count = None, 0, 0
         for time, data in self._bag.messages(self._topic):
+            count += 1
             if self._shown is None and not self._show(data):
+                unusable += 1
                 continue
             recent.appendleft(data)
             if last is not None:
                 intervals.append(time - last)
             last = time
             yield time, partial(self._pixels, tuple(recent))
-        if last is None or self._damaged > self._good:
-            raise InputError(f"{self._bag} is damaged: most frames of {self._topic} do not decode.")
+        if last is None or 2 * unusable > count or self._sampled[False] > self._sampled[True]:
+            raise InputError(
+                f"{self._bag}: most frames of {self._topic} cannot be read. {self._problem}"
+            )
         self.duration = last + (median(intervals) if intervals else 0)
-        if self._bag.duration > self.duration + 3:
+        if self._bag.duration > self.duration + _NAMED_SECONDS:
             self._notes.add(
                 f"lasts {self._bag.duration:.1f} s, but {self._topic} stops at {last:.1f} s, and "
                 "the rows end there"
@@ -54,20 +60,19 @@ class BagCamera(RecordedFrames):
 
     def _pixels(self, newest_first: Sequence[bytes]) -> Pixels:
         """As on the robot, a damaged frame leaves an earlier one on show."""
-        any(self._show(data) for data in newest_first)
+        self._sampled[decoded := self._show(newest_first[0])] += 1
+        for data in newest_first[1:]:
+            decoded = decoded or self._show(data)
         assert self._shown is not None
         return self._shown
 
     def _show(self, data: bytes) -> bool:
         try:
             self._shown = as_rgb(image_pixels(self._bag.decode(self._topic, data)))
-        except ValueError as error:
-            if isinstance(error, InputError) and not isinstance(error, DamagedPictureError):
-                raise InputError(f"{self._bag}, {self._topic}: {error}") from None
-            self._damaged += 1
+        except InputError as error:
+            self._problem = str(error)
             self._notes.add(f"has damaged frames on {self._topic}, which were skipped")
             return False
-        self._good += 1
         return True
 
 
@@ -88,6 +93,6 @@ def _only_camera(bag: Bag) -> str:
 
 def _is_depth(bag: Bag, topic: str) -> bool:
     for _, data in bag.messages(topic):
-        with suppress(ValueError):
+        with suppress(InputError):
             return holds_depths(bag.decode(topic, data))
     return False

@@ -71,8 +71,9 @@ class _Video(_EpisodeCamera):
     def frames(self, size: int) -> Iterator[tuple[float, Frame]]:
         path, table = self._file(), self._table()
         seconds = self._seconds(path, table)
+        start, _ = self._span()
         with open_video(path) as video:
-            stream = self._stream(video, path, min(seconds) if seconds else None)
+            stream = _stream_from(video, path, start)
             stream.thread_type = "AUTO"
             aspect = float(stream.sample_aspect_ratio or 1)
             for frame in video.decode(stream):
@@ -87,28 +88,31 @@ class _Video(_EpisodeCamera):
     def _file(self) -> Path:
         return check_present(self._dataset.video_file(self._episode, self._camera))
 
+    def _span(self) -> tuple[float, float]:
+        """Half a frame early, since the stated times are sums that were rounded."""
+        start, end = self._dataset.video_span(self._episode, self._camera)
+        return start - 0.5 / self._dataset.fps, end - 0.5 / self._dataset.fps
+
     def _seconds(self, path: Path, table: Frames) -> dict[int, float]:
         """The second in the episode of each of its frames, by the frame's timestamp in the file."""
-        start, end = self._dataset.video_span(self._episode, self._camera)
+        start, end = self._span()
         half = 0.5 / self._dataset.fps
         with open_video(path) as video:
-            stream = self._stream(video, path, None)
+            stream = _stream_from(video, path, start)
             tick, stamps = float(stream.time_base), []
-            if start > 0:
-                video.seek(int(start / tick), stream=stream)
             for packet in video.demux(stream):
                 if packet.pts is None or packet.is_discard or not packet.size:
                     continue
                 if packet.pts * tick > end + _REORDERED:
                     break
-                if start - half <= packet.pts * tick < end - half:
+                if start <= packet.pts * tick < end:
                     stamps.append(packet.pts)
         stamps.sort()
         if len(stamps) == len(table.times):
             return dict(zip(stamps, table.times.tolist(), strict=True))
         # The video has more frames than the table, or fewer, so they are matched by time.
         first, last = (stamps[0] * tick, stamps[-1] * tick) if stamps else (0.0, -2 * half)
-        stated = max(start, 0) + table.first_stamp
+        stated = max(start + half, 0) + table.first_stamp
         zero = stated if first <= stated <= last - table.times[-1] + half else first
         if not stamps or last - zero < table.times[-1] - max(_SHORTFALL, 3 * half):
             raise InputError(
@@ -117,18 +121,6 @@ class _Video(_EpisodeCamera):
             )
         times = {stamp: stamp * tick - zero for stamp in stamps}
         return {s: max(t, 0) for s, t in times.items() if -half <= t < table.duration - half}
-
-    def _stream(self, video: Any, path: Path, seek_to: int | None) -> Any:
-        if not video.streams.video or not video.streams.video[0].codec_context:
-            raise InputError(f"{path} has no video stream that can be decoded.")
-        stream = video.streams.video[0]
-        if stream.width * stream.height > MAX_FRAME_PIXELS:
-            raise InputError(
-                f"{path} has frames of over {MAX_FRAME_PIXELS // 10**6} million pixels."
-            )
-        if seek_to is not None and seek_to > (stream.start_time or 0):
-            video.seek(seek_to, stream=stream)
-        return stream
 
 
 class _Pictures(_EpisodeCamera):
@@ -162,3 +154,24 @@ class _Pictures(_EpisodeCamera):
         moved = self.path / "images" / cell.rpartition("images/")[2]
         file = moved if moved.is_file() and "images/" in cell else self.path / cell
         return read_picture(check_present(file), size)
+
+
+def _stream_from(video: Any, path: Path, second: float) -> Any:
+    """The video's stream, wound to a key frame that is shown no later than `second`."""
+    if not video.streams.video or not video.streams.video[0].codec_context:
+        raise InputError(f"{path} has no video stream that can be decoded.")
+    stream = video.streams.video[0]
+    if stream.width * stream.height > MAX_FRAME_PIXELS:
+        raise InputError(f"{path} has frames of over {MAX_FRAME_PIXELS // 10**6} million pixels.")
+    wanted, beginning = second / stream.time_base, stream.start_time or 0
+    if wanted > beginning:
+        # FFmpeg seeks by decoding times, and B-frames are shown before the key frame they follow.
+        target = int(wanted)
+        while target > beginning:
+            video.seek(target, stream=stream)
+            landed = next(video.demux(stream)).pts
+            if landed is not None and landed <= wanted:
+                break
+            target = max(beginning, target - int(1 / stream.time_base) - 1)
+        video.seek(target, stream=stream)
+    return stream

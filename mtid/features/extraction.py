@@ -77,7 +77,8 @@ def extract_features(
     finally:
         _record_aspects(out, stamps)
     if not report.extracted and not report.reused:
-        raise none_readable(videos, report.skipped)
+        failed = sorted(report.skipped, key=lambda entry: entry.video not in sources.named)
+        raise none_readable(videos, failed)
     if left := sorted(older - sources.named.keys()):
         warnings.warn(
             f"An older reader may have misread {len(left)} videos in {out}, such as {left[0]}, "

@@ -13,6 +13,8 @@ from mtid.footage.lerobot import Dataset
 from mtid_runtime.errors import DataError, InputError
 from mtid_runtime.vision.media import VIDEO_SUFFIXES
 
+_LISTED = 20
+
 
 @dataclass(frozen=True)
 class Sources:
@@ -34,6 +36,8 @@ def find_sources(
     bare streams that state none. Raises InputError if there is no source, or a choice is needed.
     """
     found = find_footage(path, without)
+    if found.clashes:
+        raise InputError(min(found.clashes.values()))
     if camera and not found.datasets:
         raise InputError(f"--camera is for LeRobot datasets, and {path} holds none.")
     if topic and not found.bags:
@@ -62,9 +66,10 @@ def find_sources(
             ".db3, .mcap) and no LeRobot dataset (meta/info.json)."
         )
     left_out = [Skipped(name, reason) for name, reason in found.left_out.items()]
-    return Sources(dict(sorted(named.items())), left_out + unreadable)
+    return Sources(dict(sorted(named.items())), unreadable + left_out)
 
 
 def none_readable(path: Path, skipped: list[Skipped]) -> InputError:
-    reasons = "".join(f"\n  {entry.video}: {entry.reason}" for entry in skipped)
-    return InputError(f"No video in {path} could be read.{reasons}")
+    reasons = "".join(f"\n  {entry.video}: {entry.reason}" for entry in skipped[:_LISTED])
+    more = f"\n  and {len(skipped) - _LISTED} more" if skipped[_LISTED:] else ""
+    return InputError(f"No video in {path} could be read.{reasons}{more}")

@@ -9,11 +9,11 @@ import shutil
 import sqlite3
 import tempfile
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -90,16 +90,16 @@ class Ros1File(BagFile):
 
     @contextmanager
     def _open(self, path: Path, topic: str | None) -> Iterator[Any]:
-        """A reader with the index of one topic. That of all would take 0.5 GB for a busy hour."""
+        """A reader with the index of one topic. That of all would grow with every message."""
         rosbag1 = require("rosbags.rosbag1")
         reader = rosbag1.Reader(path)
         read_index = reader.read_index_data
+        wanted = cache(lambda: {each.id for each in reader.connections if each.topic == topic})
 
         def read_own_index(position: int, indexes: dict[int, list[Any]]) -> None:
-            read_index(position, new := defaultdict[int, list[Any]](list))
-            for key, entries in new.items():
-                if any(each.id == key and each.topic == topic for each in reader.connections):
-                    indexes[key] += entries
+            read_index(position, indexes)
+            for key in indexes.keys() - wanted():
+                del indexes[key]
 
         reader.read_index_data = read_own_index
         try:

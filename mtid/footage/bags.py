@@ -84,7 +84,7 @@ class Bag:
                 yield (now - self._start) / _SECOND, data
 
     def decode(self, topic: str, data: bytes) -> Any:
-        """The message as an object. Raises ValueError if it is damaged."""
+        """The message as an object. Raises InputError if it is damaged."""
         described, zstandard = self._topics[topic], require("zstandard")
         store = _types(described.encoding)
         try:
@@ -94,7 +94,7 @@ class Bag:
                 data = zstandard.ZstdDecompressor().decompressobj().decompress(data)
             return store.deserialize_cdr(data, described.kind)
         except Exception as error:  # the generated decoders check little themselves
-            raise ValueError(str(error)) from None
+            raise InputError(f"The message is damaged ({error}).") from None
 
     def warn_if_cut_off(self) -> None:
         if cut := [part.path for part in self._parts if not part.contents.whole]:

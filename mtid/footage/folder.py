@@ -21,6 +21,7 @@ class Footage:
         default_factory=dict
     )  # by what its episodes' names begin with
     left_out: dict[str, str] = field(default_factory=dict)  # with the reason
+    clashes: dict[str, str] = field(default_factory=dict)  # names that two would have, likewise
 
 
 def find_footage(path: Path, without: Collection[Path] = ()) -> Footage:
@@ -53,7 +54,7 @@ def find_footage(path: Path, without: Collection[Path] = ()) -> Footage:
 
 def _add(found: Footage, name: str, new: Path | Bag) -> None:
     if other := found.videos.get(name) or found.bags.get(name):
-        raise InputError(f"{other} and {new} would share one feature file. Rename one.")
+        found.clashes[name] = f"{other} and {new} would share one feature file. Rename one."
     if isinstance(new, Bag):
         found.bags[name] = new
     else:

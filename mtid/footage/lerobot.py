@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +86,10 @@ class Dataset:
                 if feature.get("dtype") in ("video", "image")
             }
         self.episodes = self._read_episodes()
-        self._last_table: tuple[Path, dict[str, Numbers]] | None = None
+        # Episodes are read in order, so only what the last file gave is kept.
+        self._columns = lru_cache(1)(_read_columns)
+        self._numbers = lru_cache(1)(_read_numbers)
+        self._lists = lru_cache(1)(self._read_lists)
 
     def holds_depths(self, camera: str) -> bool:
         feature = self.cameras[camera]
@@ -154,6 +157,10 @@ class Dataset:
                             break
                 start = end
 
+    def repeated_list(self, frames: Frames, column: str) -> list[Any]:
+        """The list that a column repeats on an episode's frames."""
+        return self._lists(frames.file, column).get(frames.numbers["episode_index"][0], [])
+
     def video_file(self, episode: Episode, camera: str) -> Path:
         """Where the video is or, if it is missing, where it should be."""
         return self._locate("video", episode, camera)
@@ -216,22 +223,17 @@ class Dataset:
             return np.arange(len(indexes))
         return np.flatnonzero(indexes == episode.index)
 
-    def _numbers(self, file: Path) -> dict[str, Numbers]:
-        """Episodes are read in order, so only the last file's columns are kept."""
-        if self._last_table is None or self._last_table[0] != file:
-            with _parquet(file) as table:
-                present = [name for name in _NUMBER_COLUMNS if name in table.schema_arrow.names]
-                read, count = table.read(present, use_threads=False), table.metadata.num_rows
-                numbers = {
-                    name: np.array(read[name].to_pylist(), np.float64).reshape(count)
-                    for name in present
-                }
-            self._last_table = file, {"episode_index": np.full(count, -1.0)} | numbers
-        return self._last_table[1]
-
-    def _columns(self, file: Path) -> list[str]:
+    def _read_lists(self, file: Path, column: str) -> dict[float, list[Any]]:
+        """Each episode's first list that is not empty, in one pass."""
+        owners, lists, start = self._numbers(file)["episode_index"], dict[float, list[Any]](), 0
         with _parquet(file) as table:
-            return list(table.schema_arrow.names)
+            for batch in table.iter_batches(1024, columns=[column], use_threads=False):
+                cells = batch.column(0)
+                for row, owner in enumerate(owners[start : start + len(cells)].tolist()):
+                    if owner not in lists and (entries := cells[row].as_py()):
+                        lists[owner] = entries
+                start += len(cells)
+        return lists
 
     def _data_file(self, episode: Episode) -> Path:
         return check_present(self._locate("data", episode))
@@ -300,6 +302,21 @@ def _parquet(file: Path) -> Iterator[Any]:
     with reading(file, "a Parquet file"), file.open("rb") as stream:
         # With a buffer, a column is read page by page, not a row group at a time.
         yield parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+
+
+def _read_columns(file: Path) -> list[str]:
+    with _parquet(file) as table:
+        return list(table.schema_arrow.names)
+
+
+def _read_numbers(file: Path) -> dict[str, Numbers]:
+    with _parquet(file) as table:
+        count = table.metadata.num_rows
+        numbers = {"episode_index": np.full(count, -1.0)}
+        for name in set(_NUMBER_COLUMNS).intersection(table.schema_arrow.names):
+            values = table.read([name], use_threads=False)[name].to_pylist()
+            numbers[name] = np.array(values, np.float64).reshape(count)  # some are lists of one
+        return numbers
 
 
 def _records(file: Path) -> list[dict[str, Any]]:

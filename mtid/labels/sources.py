@@ -2,9 +2,10 @@
 
 import dataclasses
 import difflib
+from functools import cache
 from pathlib import Path
 
-from mtid.labels import boris, elan, label_studio, ms_tcn, steps_csv
+from mtid.labels import bags, boris, elan, label_studio, lerobot, ms_tcn, steps_csv
 from mtid.labels.folders import ending_in, files_below, visible_files
 from mtid.labels.names import KnownVideos, clean_name
 from mtid.labels.reader import Format, Labels, Options, Row, warn, warn_of_unread
@@ -13,8 +14,17 @@ from mtid.labels.video_table import with_videos
 from mtid_runtime.core.progress import log
 from mtid_runtime.errors import DataError, InputError
 
-# A source that holds several is read as the first, so formats with a layout lead.
-FORMATS = (ms_tcn.FORMAT, elan.FORMAT, label_studio.FORMAT, boris.FORMAT, steps_csv.FORMAT)
+# A source that holds several is read as the first, so formats with a layout lead. Bags come last
+# unless --topic asks for them, since most hold no labels.
+FORMATS = (
+    ms_tcn.FORMAT,
+    lerobot.FORMAT,
+    elan.FORMAT,
+    label_studio.FORMAT,
+    boris.FORMAT,
+    steps_csv.FORMAT,
+    bags.FORMAT,
+)
 _LABEL_SUFFIXES = (*(suffix for kind in FORMATS for suffix in kind.suffixes), ".xls", ".ods")
 
 
@@ -22,13 +32,13 @@ def recognise(source: Path, options: Options) -> tuple[Format, list[Path]]:
     """The format of a file or folder, and the files that hold its labels."""
     if not source.exists():
         raise InputError(f"{source} does not exist.")
-    for kind in FORMATS:
+    listed = cache(lambda: _label_files(source, options) if source.is_dir() else [source])
+    for kind in (bags.FORMAT, *FORMATS) if options.topic else FORMATS:
         if kind.find and (found := kind.find(source)):
             return kind, found
-    files = _label_files(source, options) if source.is_dir() else [source]
-    # Beside labels of any other kind, a .txt file is more likely a note than a table.
-    likely = [file for file in files if file.suffix.lower() != ".txt"] or files
-    for kind in FORMATS:
+        files = listed() if kind.suffixes else []
+        # Beside labels of any other kind, a .txt file is more likely a note than a table.
+        likely = [file for file in files if file.suffix.lower() != ".txt"] or files
         candidates = ending_in(likely, *kind.suffixes)
         if chosen := [file for file in candidates if not kind.fits or kind.fits(file, options)]:
             warn_of_unread(kind, set(files) - set(chosen))
@@ -46,12 +56,22 @@ def read_labels(kind: Format, files: list[Path], options: Options, videos: Known
             raise InputError(f"--{flag} does not apply to {kind.name}, such as {files[0]}.")
     log.info("Reading %s: %d, from %s on.", kind.name, len(files), files[0])
     labels = kind.read(files, options, videos)
+    if labels.outline:
+        return _with_listed_videos(labels, files[0], options.videos) if options.videos else labels
     rows = _without(labels.rows, options.ignore, kind)
     if not rows:
         raise DataError(f"{files[0]}{' and the files beside it' if files[1:] else ''}: no steps.")
     if options.videos is not None:
         rows = with_videos(rows, options.videos)
     return dataclasses.replace(labels, rows=one_spelling(rows))
+
+
+def _with_listed_videos(labels: Labels, source: Path, table: Path) -> Labels:
+    blank = [
+        Row(source, video, video, task, "", 0, 0, split)
+        for video, (task, split) in labels.outline.items()
+    ]
+    return Labels([], outline={r.video: (r.task, r.split) for r in with_videos(blank, table)})
 
 
 def _without(rows: list[Row], ignore: tuple[str, ...], kind: Format) -> list[Row]:
