@@ -133,15 +133,21 @@ def _events(table: Table) -> Iterator[_Event]:
     """In a tabular export, a STOP ends the earliest START of the same subject and behavior."""
     first, last = ("start", "end") if "start" in table.titles else ("time", "time")
     spans = zip(table.column(first), table.column(last), strict=True)
-    clock = Times([(a.lstrip("-"), b.lstrip("-")) for a, b in spans], table.has_fractions)
+    # BORIS marks no thousands, and a spreadsheet may have changed its decimal point.
+    mark = "." if any("." in cell for cell in table.column(last)) else ","
+    clock = Times([(start.lstrip("-"), end.lstrip("-")) for start, end in spans], [mark])
     modifiers = [cells for title, cells in table.unused() if title.startswith("Modifier")]
     begun: dict[tuple[str, ...], list[_Event]] = defaultdict(list)
     for number, (line, record) in enumerate(table.records):
         cells = dict(zip(table.names, record, strict=True))
         place = f"line {line}" if table.sheet is None else f"sheet {table.sheet}, line {line}"
         status = (cells["status"] or cells["type"]).upper() if first == "time" else "POINT"
-        key = (cells["observation"], cells["subject"], cells["step"])
-        key += tuple(column[number] for column in modifiers)
+        key = (
+            cells["observation"],
+            cells["subject"],
+            cells["step"],
+            *(m[number] for m in modifiers),
+        )
         try:
             offset = _signed(cells["offset"] or "0")
             start, end = (_signed(cells[name], clock) - offset for name in (first, last))
@@ -186,7 +192,7 @@ def _subject(event: _Event) -> str:
 def _players(source: str) -> list[list[str]]:
     """Each player's files, from `player #1:a.mp4;b.mp4|player #2:c.mp4`."""
     parts = _PLAYER.split(source)
-    players = defaultdict(list)
+    players: dict[int, list[str]] = defaultdict(list)
     for number, paths in zip(parts[1::2], parts[2::2], strict=True):
         players[int(number)] += [path.strip() for path in paths.split(";") if path.strip()]
     return [players[number] for number in sorted(players)] or [[]]

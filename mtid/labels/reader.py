@@ -1,10 +1,12 @@
 """The interface of a format's reader: it is given files and `Options`, and gives `Labels`."""
 
+import re
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
+from unicodedata import normalize
 
 from mtid.labels.names import KnownVideos
 from mtid.labels.times import Unit
@@ -34,7 +36,8 @@ class Row:
 
     @property
     def is_model_labelled(self) -> bool:
-        return self.labelled_by.casefold() == MODEL
+        """Whether the first word under labelled_by is MODEL, as in `Model v2`."""
+        return re.findall(r"[a-z]+", normalize("NFKC", self.labelled_by).lower())[:1] == [MODEL]
 
     @property
     def where(self) -> str:

@@ -39,7 +39,8 @@ def _table(path: Path, options: Options, given: Collection[str] = ()) -> Table:
 def _labels(table: Table, options: Options) -> Labels:
     path, fps = table.path, options.fps
     start_unit, end_unit = (_unit(table, column, options) for column in ("start", "end"))
-    clock = Times([(cells[3], cells[4]) for _, cells in table.records], table.has_fractions)
+    spans = [(cells[3], cells[4]) for _, cells in table.records]
+    clock = Times(spans, ["."] if table.has_fractions else [])
     rows, unfilled = [], []
     for line, (video, task, step, start, end, split, by) in table.records:
         if video and not (step or start or end):

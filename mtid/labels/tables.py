@@ -5,6 +5,7 @@ import datetime
 import io
 import re
 import sys
+import unicodedata
 import warnings
 import zipfile
 from collections import defaultdict
@@ -220,7 +221,8 @@ class _Header:
 
 
 def _column_name(cell: str) -> str:
-    return _LABELLED_BY.sub("labelled_by", _SECONDS.sub("", clean_name(cell).lower()))
+    title = unicodedata.normalize("NFKC", clean_name(cell)).lower()
+    return _LABELLED_BY.sub("labelled_by", _SECONDS.sub("", title))
 
 
 def _is_title(cell: str, name: str) -> bool:
@@ -288,6 +290,10 @@ def _read_workbook(path: Path, header: _Header, chosen: str | None) -> list[Tabl
                 if (sheet.title == chosen if chosen else sheet.sheet_state == "visible")
                 and (table := _read_sheet(sheet, header)) is not None
             ]
+            for table in tables:
+                if empty := [name for name in table.titles if not any(table.column(name))]:
+                    formulas = openpyxl.load_workbook(file, read_only=True)[table.sheet]
+                    _check_no_formulas(_read_sheet(formulas, header) or table, empty)
     except (MtidError, MemoryError):
         raise
     except Exception as error:  # openpyxl passes on whatever a damaged part causes
@@ -300,6 +306,16 @@ def _read_workbook(path: Path, header: _Header, chosen: str | None) -> list[Tabl
     if not tables:
         raise header.not_found()
     return tables
+
+
+def _check_no_formulas(table: Table, empty: list[str]) -> None:
+    """A workbook that a script wrote has its formulas, but not their values."""
+    for name in empty:
+        if any(table.column(name)):
+            raise DataError(
+                f"{table.path}: the column {table.titles[name]!r} has formulas whose values were "
+                "not saved. Open the workbook in a spreadsheet, and save it again."
+            )
 
 
 def _read_sheet(sheet: Any, header: _Header) -> Table | None:

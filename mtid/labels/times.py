@@ -28,7 +28,7 @@ _UNITS_IN_TITLES: dict[Unit, str] = {
 def unit_of_title(title: str) -> Unit | None:
     """The unit that a column's title ends with, as in `start_ms` or `End (frames)`."""
     for unit, names in _UNITS_IN_TITLES.items():
-        if re.search(rf"[\s_(\[-](?:{names})[)\]]?$", title, re.IGNORECASE):
+        if re.search(rf"[\s_(\[-](?:{names})[)\]]?$", title.translate(_FULL_WIDTH), re.IGNORECASE):
             return unit
     return None
 
@@ -41,12 +41,12 @@ def is_self_evident(cell: str) -> bool:
 class Times:
     """Reads a table's times, each in the light of all the others.
 
-    `spans` has every row's start and end. `has_point` says that a point is known to be decimal.
+    `spans` has every row's start and end. `marks` are known to mark decimals.
     """
 
-    def __init__(self, spans: Collection[tuple[str, str]], has_point: bool = False) -> None:
+    def __init__(self, spans: Collection[tuple[str, str]], marks: Iterable[str] = ()) -> None:
         cells = {_bare(cell) for span in spans for cell in span}
-        self._marks = decimal_marks(cells) | ({"."} if has_point else set())
+        self._marks = decimal_marks(cells) | set(marks)
         self._may_group = not self._marks and _may_group_thousands(spans, cells)
         self._as_typed, self._unclear_clocks = _clocks_as_typed(cells)
 

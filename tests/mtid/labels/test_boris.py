@@ -63,6 +63,12 @@ def test_each_file_gets_its_own_times(run, export, offset):
     assert run(lines(export(offset))).steps == STEPS
 
 
+def test_decimal_commas(run):
+    header, *rows = lines(aggregated())
+    rows = [[*row[:-2], *(time.replace(".", ",") for time in row[-2:])] for row in rows]
+    assert run([header, *rows]).steps == STEPS
+
+
 def test_columns_that_are_named(run):
     table = lines([row | {"dish": "tea", "subset": "train"} for row in aggregated()])
     result = run(table, *(f"--column={c}" for c in [*COLUMNS, "task=dish"]), "--json")

@@ -130,6 +130,9 @@ def test_an_error_in_any_column_that_is_read(read, column, error):
 def test_a_workbooks_error_and_names_that_are_none(read, names):
     with pytest.raises(DataError, match="line 2: '#NUM!' is a spreadsheet's error"):
         read(HEADER, ["a", "#NUM!", 0, 1], workbook=True)
+    with pytest.raises(DataError, match="'split' has formulas whose values were not saved"):
+        read([*HEADER, "split"], ["a", "cut", 0, 1, "=Sheet2!A1"], workbook=True)
+    assert read([*HEADER, "split"], ["a", "cut", 0, 1], workbook=True)[0].split is None
     assert len(names("#2", "#stir!", "#A", "room:501", "N/A", "Größe ändern", "óþægilegt")) == 7
 
 
@@ -218,7 +221,7 @@ def test_formulas_after_a_space():
 
 def test_model_labelled_steps_are_counted(cli, tmp_path):
     header, *rows = labels({"a": "pqrst", "b": "pqrst"}, b="test").splitlines()
-    marked = [f"{row},{'model' * (n > 3)}" for n, row in enumerate(rows)]
+    marked = [f"{row},{'Model v2' * (n > 3)}" for n, row in enumerate(rows)]
     write_dataset(tmp_path, "\n".join([f"{header},labelled_by", *marked]))
     write_dataset(tmp_path, (tmp_path / "steps.csv").read_text(), seconds=36, videos="b")
     counts = cli("mtid", "data", tmp_path, "--json").json["model_labelled"]
