@@ -6,6 +6,8 @@ from functools import cache
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from mtid.features.encoders import load_encoder
 from mtid.features.extraction import video_features
@@ -237,6 +239,22 @@ def test_timestamps_that_are_no_times(make, from_the_start, stamp, words):
     rig.recovers()
 
 
+ERRORS = st.sampled_from([0, 0.3, 0.6, 1.5, 2.5, 60, 1e9, 1e308]).flatmap(
+    lambda size: st.sampled_from([size, -size])
+)
+
+
+@settings(max_examples=20)
+@given(st.lists(ERRORS, min_size=1, max_size=12), st.integers(1, 4), st.booleans())
+def test_it_recovers_from_any_timestamps(errors, each, on_our_clock):
+    with pytest.MonkeyPatch.context() as patch, (rig := Rig(patch)).buffer:
+        rig.stamp = rig.now if on_our_clock else rig.stamp
+        rig.play(1)
+        rig.play(len(errors) * each / RATE, stamp=lambda n, t: t + errors[n // each])
+        assert rig.play(6)[-1] and rig.buffer.age < 1
+        assert len(rig.rows) <= 8 + len(errors) * each
+
+
 def blocks(number):
     return noisy(scene("stack", ["red", "green", "blue"][: 3 * (number % 2)], np.zeros(5)))
 
@@ -307,14 +325,14 @@ def test_damaged_jpegs_are_dropped_and_counted(rig):
 def test_each_seconds_row_is_the_one_that_training_saw(tmp_path, clip_frames):
     encoder = load_encoder(str(write_onnx_encoder(tmp_path / "encoder", clip_frames)))
     path = write_video(tmp_path / "v.mp4", [still(shift=n) for n in range(60)])
-    given, spec = [], encoder.spec.preprocessing
+    calls, spec = [], encoder.spec.preprocessing
     with RollingBuffer(spec, encoder.encode, background=True, max_age=None) as buffer:
-        buffer.on_second = lambda *both: given.append((*both, threading.current_thread()))
+        buffer.on_second = lambda *both: calls.append((*both, threading.current_thread()))
         with open_video(path) as video:
             for frame in video.decode(video=0):
                 buffer.add(frame.to_ndarray(format="rgb24"), frame.time)
         buffer.flush()
-    rows, missed, threads = zip(*given, strict=True)
+    rows, missed, threads = zip(*calls, strict=True)
     np.testing.assert_allclose(rows, video_features(path, encoder), atol=1e-5)
     assert not any(missed) and threading.current_thread() not in threads
 
