@@ -1,5 +1,8 @@
 """`mtid-bench`. Only what needs PyTorch imports it, so the rest runs on the robot."""
 
+import dataclasses
+import tempfile
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,6 +10,7 @@ import typer
 
 from mtid.cli.options import AllowTrainedFlag, Out, Settings, settings_from
 from mtid_bench.diagnosis import diagnose
+from mtid_bench.journal import replay as replays
 from mtid_bench.latency.measure import RUNS, measure_latency
 from mtid_bench.latency.results import LatencyReport
 from mtid_runtime.backends.tensorrt import ENCODER_ON_CPU
@@ -20,6 +24,7 @@ from mtid_runtime.cli.command import (
 )
 from mtid_runtime.cli.terminal import print_json, print_table, say
 from mtid_runtime.errors import BackendError
+from mtid_runtime.planner import Planner
 
 if TYPE_CHECKING:
     from mtid_bench.parity import Parity
@@ -120,6 +125,55 @@ def selftest(
 
 
 @app.command()
+def replay(
+    journal: Annotated[Path, typer.Argument(help="The folder that --journal named.")],
+    bundle: Annotated[Path, typer.Option(help="The bundle to ask.")],
+    show: Annotated[int, typer.Option(min=0, help="Differences to list.")] = replays.SHOWN,
+    backend: BackendOption = "auto",
+    precision: PrecisionOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Ask a bundle the questions in a journal, and show where its answers differ."""
+    with Planner.load(bundle, backend, precision) as planner:
+        report = replays.replay(journal, planner, show)
+    if as_json:
+        print_json(
+            vars(report) | {"differences": list(map(dataclasses.asdict, report.differences))}
+        )
+    else:
+        _print_replay(report)
+
+
+@app.command()
+def journal(
+    bundle: BundleArgument,
+    runs: Annotated[int, typer.Option(min=1, help="Timed routes of each kind.")] = 2000,
+    seconds: Annotated[
+        int, typer.Option(min=0, max=20_000, help="Of the shorter recorded run; 0 for none.")
+    ] = 600,
+    follow: Annotated[bool, typer.Option("--follow", help="The recorded runs follow.")] = False,
+    kills: Annotated[int, typer.Option(min=0, help="Kill mtid-serve this many times.")] = 0,
+    folder: Annotated[Path, typer.Option(help="On the disk to be measured.")] = Path(),
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure what a journal costs, at one and ten times a size, and what it keeps at a kill."""
+    from mtid_bench.journal.cost import growth, route_overhead
+    from mtid_bench.journal.kills import kill_test
+
+    opened = Bundle.open(bundle)
+    with tempfile.TemporaryDirectory(prefix="mtid-journal-", dir=folder) as scratch:
+        report: dict[str, Any] = {"route": route_overhead(opened, Path(scratch, "routes"), runs)}
+        report["growth"] = growth(opened, Path(scratch), seconds, follow) if seconds else []
+        report["kills"] = kill_test(opened, Path(scratch, "kills"), kills) if kills else None
+    if as_json:
+        print_json(report)
+    else:
+        _print_journal_cost(report)
+    if kills and (report["kills"]["lost"] or report["kills"]["counted_twice"]):
+        raise typer.Exit(1)
+
+
+@app.command()
 def gpu_check(
     out: Annotated[Path, typer.Option(help="The report to write.")] = Path("gpu-check.json"),
     as_json: JsonFlag = False,
@@ -173,6 +227,63 @@ def print_latency(report: LatencyReport) -> None:
         print_table(columns, rows)
     for note in report.notes():
         say(note)
+
+
+def _print_replay(report: replays.Replay) -> None:
+    if report.differences:
+        print_table(
+            ["Run", "Session", "Time", "Differs in", "Recorded", "Replayed"],
+            (
+                [
+                    one.run,
+                    one.session,
+                    f"{datetime.fromtimestamp(one.time):%Y-%m-%d %H:%M:%S}",
+                    ", ".join(one.fields),
+                    _answer_in_words(one.recorded, one.fields),
+                    _answer_in_words(one.replayed, one.fields),
+                ]
+                for one in report.differences
+            ),
+            left=range(6),
+        )
+    say(f"{report.different} of {report.answers} answers differ. Runs: {report.runs}.")
+    for name, count in report.by_field.items():
+        say(f"  {name}: {count}")
+    if report.different > len(report.differences):
+        say(f"The first {len(report.differences)} are listed; --show lists more.")
+    for reason, count in report.not_compared.items():
+        say(f"Not compared: {count} answers, since {reason}.")
+
+
+def _answer_in_words(answer: dict[str, Any], fields: list[str]) -> str:
+    if "error" in answer:
+        return str(answer["error"])
+    steps = " > ".join(answer["steps"]) or ("finished" if answer["finished"] else "no step")
+    facts = [
+        f"{name} {value:.2f}" if isinstance(value, float) else f"{name} {value}"
+        for name, value in answer.items()
+        if name in fields and name not in ("steps", "finished")
+    ]
+    return "; ".join([steps, *facts])
+
+
+def _print_journal_cost(report: dict[str, Any]) -> None:
+    say(
+        "A route takes {route_p50_ms:.2f} ms, and {with_journal_p50_ms:.2f} ms with a journal: "
+        "{p50_ratio:.3f} times at the p50, and {mean_ratio:.3f} times in the mean with all its "
+        "writes. A change takes {change_p50_ms:.2f} ms.".format(**report["route"])
+    )
+    if report["growth"]:
+        cells = ("{stage}", "{run_seconds:,}", "{journal_mb:.1f}", "{time_s:.2f}", "{peak_mb:.0f}")
+        print_table(
+            ["Stage", "Run, s", "Journal, MB", "Time, s", "Peak memory, MB"],
+            ([cell.format(**row) for cell in cells] for row in report["growth"]),
+        )
+    if report["kills"]:
+        say(
+            "{kills} kills among {acknowledged} acknowledged changes: {lost} lost, and "
+            "{counted_twice} counted twice on a retry.".format(**report["kills"])
+        )
 
 
 def _print_diagnosis(report: dict[str, Any]) -> None:

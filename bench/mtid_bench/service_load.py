@@ -49,7 +49,10 @@ def measure(
     """Start mtid-serve on loopback and compare it with Python, on one CPU thread each."""
     opened = Bundle.open(bundle)
     methods = ["plan", "route"] if "guide" in opened.manifest.graphs else ["plan"]
-    with Planner.load(bundle, "onnxruntime", threads=1) as planner, _serving(bundle) as (port, pid):
+    with (
+        Planner.load(bundle, "onnxruntime", threads=1) as planner,
+        serving(bundle) as (port, server),
+    ):
         queries = []
         for start, goal, _ in zip(*stored_queries(opened), strict=True):
             ends = {"start": start, "goal": goal}
@@ -60,22 +63,23 @@ def measure(
             method: _overhead(planner, port, [q for q in queries if q.method == method], runs)
             for method in methods
         }
-        report["load"] = _load(port, pid, queries, clients, seconds)
+        report["load"] = _load(port, server.pid, queries, clients, seconds)
     print_json(report)
     raise typer.Exit(1 if report["load"]["wrong"] else 0)
 
 
 @contextmanager
-def _serving(bundle: Path) -> Iterator[tuple[int, int]]:
+def serving(bundle: Path, *options: str) -> Iterator[tuple[int, "subprocess.Popen[str]"]]:
+    """mtid-serve on loopback and one CPU thread, as its port and its process."""
     script = "import os; os.environ.pop('MTID_TOKEN', 0); from mtid.launch import serve; serve()"
-    flags = ["--port", "0", "--backend", "onnxruntime", "--threads", "1"]
+    flags = ["--port", "0", "--backend", "onnxruntime", "--threads", "1", *options]
     command = [sys.executable, "-W", "ignore", "-c", script, str(bundle), *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             assert server.stderr is not None
             if not (port := re.search(r"http://.*:(\d+)$", line := server.stderr.readline())):
                 raise BackendError(f"mtid-serve did not start. {line}")
-            yield int(port[1]), server.pid
+            yield int(port[1]), server
         finally:
             server.kill()
 

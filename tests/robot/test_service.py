@@ -333,6 +333,18 @@ def test_the_cpp_client(client, planner, tmp_path):
     assert json.loads(ask(*STEPS[:2]).stdout) == expected
     mistake = ask('a "b"\\\t')
     assert mistake.returncode == 1 and "Unknown step" in mistake.stderr
+
+    def call(*words):
+        command = [program, str(client.base_url.port), *words]
+        named = {"MTID_SESSION": "arm 2/é"}
+        return json.loads(subprocess.check_output(command, env=named, timeout=300))
+
+    for _ in range(2):
+        call("--begin", "job")
+        assert call("--done", STEPS[0], "job-1")["done"] == STEPS[:1]
+    assert client.get("/session", params={"session": "arm 2/é"}).json()["done"] == STEPS[:1]
+    assert call("--next", numbers) == as_json(planner.route(start, done=STEPS[:1]), planner)
+    assert call("--end") == {"ended": True}
     numbers.unlink()
     assert "Cannot open" in ask().stderr
 
@@ -350,6 +362,7 @@ def test_generated_requests_get_no_5xx(client):
             @settings(max_examples=settings().max_examples // 10)
             @given(cases)
             def send(case):
+                client.put("/session")
                 case.call_and_validate(url, checks=checks, timeout=300)
                 if isinstance(case.body, dict):  # generated observations never reach the planner
                     case.body |= dict.fromkeys({"start", "goal"} & set(case.body), NUMBERS)

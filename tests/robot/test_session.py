@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mtid_runtime import Planner, Session
-from mtid_runtime.errors import CameraError, InputError
+from mtid_runtime.errors import CameraError, InputError, NoRunError
 from tests.robot.blocks import STEPS, TASK, stretches
 
 
@@ -75,6 +75,69 @@ def test_a_run_keeps_its_own_goal_and_takes_only_what_lasts(planner):
         for name in ("length", "gaol"):
             with pytest.raises(TypeError, match=name):
                 session.update(**{name: 3})
+
+
+def test_a_repeated_id_changes_nothing(planner):
+    with Session(planner) as session, ThreadPoolExecutor(4) as pool:
+        session.reset(task=TASK, id="job")
+        list(pool.map(session.mark_done, [STEPS[0]] * 8, [1, "1"] * 4))
+        session.mark_done(STEPS[0], id=2)
+        session.avoid(STEPS[1], id=3)
+        session.skip(STEPS[1], id=4)
+        before = session.progress
+        assert (before.done, before.avoid, before.skip) == ((STEPS[0],) * 2, (), (STEPS[1],))
+        session.avoid(STEPS[1], id=3)
+        session.reset(task=TASK, done=[], id="job")
+        for other in (lambda: session.mark_done(STEPS[2], id=1), lambda: session.reset(id="job")):
+            with pytest.raises(InputError, match="needs a.* id"):
+                other()
+        assert session.progress is before
+        session.reset(id="next job")
+        session.mark_done(STEPS[2], id=1)
+        assert session.progress.done == (STEPS[2],)
+
+
+def test_an_ended_run_gives_no_route(planner):
+    with Session(planner) as session:
+        session.end()
+        for use in (session.route, lambda: session.mark_done(STEPS[0])):
+            with pytest.raises(NoRunError, match="reset"):
+                use()
+        session.reset()
+        assert session.running
+
+
+def test_rows_stand_in_for_a_camera(planner, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    rows = planner.vision.frames(*zip(*stretches()[0], strict=True))
+    with Session(planner) as session:
+        for second in (0, 1, 1, 0):  # the last two are retries
+            session.add_row(rows[second], 50 + second)
+        with pytest.raises(CameraError, match="cover 2 s"):
+            session.route()
+        for wrong, words in [((rows[2], 51.1), "whole second"), ((rows, 52), "8 values")]:
+            with pytest.raises(InputError, match=words):
+                session.add_row(*wrong)
+        session.add_row(rows[2], 52.2)
+        assert session.route() == planner.route(rows, done=[])
+        clock[0] = 3.1
+        with pytest.raises(CameraError, match="stale"):
+            session.route()
+        session.add_row(rows[2], 56)
+        with pytest.raises(CameraError, match="cover 1 s"):
+            session.route()
+        show(session, stretches()[0])
+        with pytest.raises(InputError, match="frames or rows alone"):
+            session.add_row(rows[2], 57)
+
+
+def test_frames_from_opencv_give_the_same_scene(planner):
+    with Session(planner, max_age=None) as rgb, Session(planner, max_age=None) as bgr:
+        for frame, seconds in stretches()[1]:
+            rgb.add_frame(frame, seconds)
+            bgr.add_frame(frame[..., ::-1], seconds, channels="bgr")
+        np.testing.assert_allclose(rgb.camera.observation(), bgr.camera.observation(), atol=1e-6)
 
 
 def test_no_step_is_lost_between_threads(planner):

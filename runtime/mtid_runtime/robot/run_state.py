@@ -37,7 +37,8 @@ class RunState:
         self.whole = True  # False once seconds are missing from the record
         self.timestamp: float | None = None  # of the last row that the program gave
         self.streamed_until: float | None = None  # Unix time
-        self._second = self._next_position = 0
+        self._second = self._next_position = self._told = 0
+        self._begun: str | None = None
         self._start: Event | None = None
         self._ids: dict[str, tuple[str, str]] = {}
 
@@ -84,7 +85,7 @@ class RunState:
         done = self.progress.done
         if kind == "done" and done is None and self.follower is None:
             raise InputError("The history is unknown, so no step can join it. Set done first.")
-        if kind == "done" and len(done or ()) >= MAX_NAMES:
+        if kind == "done" and max(len(done or ()), self._told) >= MAX_NAMES:
             raise InputError(f"A run may have {MAX_NAMES:,} steps done. Begin a new one.")
         if id is not None and len(self._ids) >= MAX_IDS:
             raise InputError(f"A run may have {MAX_IDS:,} changes with an id. Begin a new one.")
@@ -154,6 +155,7 @@ class RunState:
             # What was believed of another task does not carry over, and some of the job has passed.
             unknown = "done" not in changes and not run.done and self._second > 0
             self.follower = self._planner.follower(run.task, None if unknown else run.done)
+            self._told, self._begun = 0, None
 
     def _tell(self, kind: Change, name: str) -> None:
         run, step = self.progress, self._names.spelling(name, kind)
@@ -167,8 +169,19 @@ class RunState:
                 other: tuple(kept for kept in getattr(run, other) if kept != step),
             }
         self.progress = dataclasses.replace(run, **changes)
-        if self.follower is not None and kind in ("begin", "done"):
-            (self.follower.begin if kind == "begin" else self.follower.mark_done)(step)
+        if self.follower is None:
+            return
+        if kind == "begin":
+            self.follower.begin(step)
+            self._begun = step
+            return
+        if kind == "done":
+            self.follower.mark_done(step)
+            self._told += 1
+        elif step == self._begun:
+            self.follower.begin(None)
+        if step == self._begun:
+            self._begun = None
 
     def _wait(self, seconds: int) -> None:
         self._second += seconds

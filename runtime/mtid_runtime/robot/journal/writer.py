@@ -36,7 +36,7 @@ MIN_MB = 1
 _PAGE_BYTES = 4096
 _LOG_PAGES = 1000  # SQLite's own default for its write-ahead log
 _PAUSE = 0.1  # seconds between two writes of rows and answers, which then go together
-_MAX_WAITING = 4096  # of those, should the disk stall
+_MAX_WAITING = 1024  # of those; a caller that outruns the disk then writes them itself
 _TRIM = 32  # events that go at a time when only open runs are left
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class Journal:
         pages = int(max_mb * 1e6 / _PAGE_BYTES)
         self._log_pages = min(_LOG_PAGES, pages // 8)
         self._max_pages = pages - 2 * self._log_pages
-        self._lock = threading.Lock()  # of the connection
+        self._lock = threading.RLock()  # of the connection
         self._waiting: deque[EventRow] = deque()
         self._wake, self._closed = threading.Event(), threading.Event()
         self._claims: dict[str, RunLog] = {}
@@ -95,8 +95,8 @@ class Journal:
 
     def flush(self) -> None:
         """Write the rows and answers that wait. If that fails, `problem` says why."""
-        if self._waiting:
-            with suppress(JournalError):
+        with self._lock, suppress(JournalError):
+            if self._waiting:
                 self._write(lambda _: None, durable=False)
 
     def close(self) -> None:
@@ -140,11 +140,10 @@ class Journal:
         return database
 
     def _later(self, row: EventRow) -> None:
-        if len(self._waiting) >= _MAX_WAITING:
-            self.lost += 1
-            return
         self._waiting.append(row)
-        if not self._wake.is_set():
+        if len(self._waiting) >= _MAX_WAITING:
+            self.flush()
+        elif not self._wake.is_set():
             self._wake.set()
 
     def _run(self) -> None:
@@ -155,8 +154,7 @@ class Journal:
             self._closed.wait(_PAUSE)
 
     def _write(self, change: Callable[[sqlite3.Connection], T], durable: bool = True) -> T:
-        """One transaction: what waits, and then `change`. Any commit outlasts a kill, and a
-        durable one a power cut."""
+        """What waits, then `change`. Any commit outlasts a kill, and a durable one a power cut."""
         with self._lock:
             database = self._database
             rows = [self._waiting.popleft() for _ in range(len(self._waiting))]
@@ -250,7 +248,7 @@ class RunLog:
         self._journal._write(lambda database: database.execute(INSERT_EVENT, row))
 
     def note(self, event: Event, run: int | None = None) -> None:
-        """Returns at once, and never fails. `run` is the open one unless it is given."""
+        """Never fails, and does not wait for the disk. `run` is the open one unless it is given."""
         self._journal._later(event_row(run or self._open_run(), event))
 
     def end(self) -> None:

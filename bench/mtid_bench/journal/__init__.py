@@ -1,0 +1,1 @@
+"""A journal's `replay` on another bundle, its `cost`, and what it keeps through `kills`."""
