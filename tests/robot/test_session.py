@@ -89,7 +89,7 @@ def test_a_repeated_id_changes_nothing(planner):
         session.avoid(STEPS[1], id=3)
         session.reset(task=TASK, done=[], id="job")
         for other in (lambda: session.mark_done(STEPS[2], id=1), lambda: session.reset(id="job")):
-            with pytest.raises(InputError, match="needs a.* id"):
+            with pytest.raises(InputError, match=r"needs a.* id"):
                 other()
         assert session.progress is before
         session.reset(id="next job")

@@ -37,7 +37,8 @@ CREATE TABLE runs (
     session TEXT NOT NULL,
     bundle TEXT NOT NULL REFERENCES bundles,
     began REAL NOT NULL,
-    ended REAL
+    ended REAL,
+    dropped INTEGER NOT NULL DEFAULT 0
 );
 CREATE TABLE events (
     run INTEGER NOT NULL REFERENCES runs,
@@ -137,7 +138,7 @@ def read_runs(database: sqlite3.Connection, only_open: bool = False) -> list[Run
     """Oldest first."""
     rows = database.execute(
         "SELECT id, session, began, ended, bundles.* FROM runs JOIN bundles ON bundle = checksum "
-        "WHERE ended IS NULL OR NOT ? ORDER BY id",
+        "WHERE NOT dropped AND (ended IS NULL OR NOT ?) ORDER BY id",
         [only_open],
     )
     runs, bundles = [], dict[str, BundleRecord]()

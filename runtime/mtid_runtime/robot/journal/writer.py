@@ -34,10 +34,10 @@ MAX_MB = 1000.0
 MIN_MB = 1
 
 _PAGE_BYTES = 4096
+_EVENT_BYTES = 64  # beside its data and features
 _LOG_PAGES = 1000  # SQLite's own default for its write-ahead log
 _PAUSE = 0.1  # seconds between two writes of rows and answers, which then go together
-_MAX_WAITING = 1024  # of those; a caller that outruns the disk then writes them itself
-_TRIM = 32  # events that go at a time when only open runs are left
+_TRIM = 16  # events that go at a time
 
 T = TypeVar("T")
 
@@ -58,10 +58,11 @@ class Journal:
         self.problem: str | None = None  # why the last write failed
         self.lost = 0  # rows and answers that could not be written
         pages = int(max_mb * 1e6 / _PAGE_BYTES)
-        self._log_pages = min(_LOG_PAGES, pages // 8)
-        self._max_pages = pages - 2 * self._log_pages
+        self._log_pages = min(_LOG_PAGES, pages // 12)
+        self._max_pages = pages - 3 * self._log_pages  # the log overshoots by one transaction
         self._lock = threading.RLock()  # of the connection
         self._waiting: deque[EventRow] = deque()
+        self._waiting_bytes = 0
         self._wake, self._closed = threading.Event(), threading.Event()
         self._claims: dict[str, RunLog] = {}
         with ExitStack() as stack, explained(self.folder / FILE):
@@ -141,8 +142,9 @@ class Journal:
 
     def _later(self, row: EventRow) -> None:
         self._waiting.append(row)
-        if len(self._waiting) >= _MAX_WAITING:
-            self.flush()
+        self._waiting_bytes += _EVENT_BYTES + len(row[5]) + len(row[6] or b"")
+        if self._waiting_bytes > self._log_pages * _PAGE_BYTES // 2:
+            self.flush()  # a caller that outruns the disk writes for itself
         elif not self._wake.is_set():
             self._wake.set()
 
@@ -156,7 +158,7 @@ class Journal:
     def _write(self, change: Callable[[sqlite3.Connection], T], durable: bool = True) -> T:
         """What waits, then `change`. Any commit outlasts a kill, and a durable one a power cut."""
         with self._lock:
-            database = self._database
+            database, self._waiting_bytes = self._database, 0
             rows = [self._waiting.popleft() for _ in range(len(self._waiting))]
             try:
                 database.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
@@ -180,19 +182,25 @@ class Journal:
             return result
 
     def _make_room(self) -> None:
+        """A dropped run is hidden at once, and erased as room is needed, so no write takes long."""
         database = self._database
         while self._pragma("page_count") - self._pragma("freelist_count") > self._max_pages:
-            (oldest,) = database.execute("SELECT min(id) FROM runs WHERE ended NOT NULL").fetchone()
+            (oldest,) = database.execute(
+                "SELECT coalesce(min(id) FILTER (WHERE dropped), min(id)) FROM runs "
+                "WHERE ended NOT NULL"
+            ).fetchone()
             if oldest is not None:
-                database.execute("DELETE FROM events WHERE run = ?", [oldest])
-                database.execute("DELETE FROM runs WHERE id = ?", [oldest])
-            elif not database.execute(
-                "DELETE FROM events WHERE rowid IN (SELECT rowid FROM events "
-                f"WHERE kind IN {get_args(Sighting)} ORDER BY rowid LIMIT {_TRIM})"
-            ).rowcount:
+                database.execute("UPDATE runs SET dropped = 1 WHERE id = ?", [oldest])
+                if not self._erase(f"run = {oldest} ORDER BY position"):
+                    database.execute("DELETE FROM runs WHERE id = ?", [oldest])
+            elif not self._erase(f"kind IN {get_args(Sighting)} ORDER BY rowid"):
                 raise sqlite3.DataError(f"its open runs fill the limit of {self.max_mb:g} MB")
         for _ in range(self._pragma("page_count") - self._max_pages):
             database.execute("PRAGMA incremental_vacuum(1)").fetchall()
+
+    def _erase(self, which: str) -> int:
+        chosen = f"SELECT rowid FROM events WHERE {which} LIMIT {_TRIM}"
+        return self._database.execute(f"DELETE FROM events WHERE rowid IN ({chosen})").rowcount
 
     def _pragma(self, name: str) -> int:
         return int(self._database.execute(f"PRAGMA {name}").fetchone()[0])
