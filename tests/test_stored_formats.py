@@ -1,6 +1,7 @@
 """Files written by released versions keep opening, and keep giving the same plans and routes.
 
-Never regenerate a folder under `stored/`. A new format version gets a folder of its own.
+Never regenerate a model under `stored/`. A new format version gets a folder of its own. An expected
+route changes only where the task graph's rules change it.
 """
 
 import json
@@ -69,7 +70,7 @@ def test_the_bundle_plans_on_both_back_ends(stored, simulate, tmp_path):
     assert_plans_the_same(root, expected, "tensorrt")
 
 
-def test_a_format_2_guide_answers_every_kind_of_query_as_its_release_did():
+def test_a_format_2_guide_answers_every_kind_of_query_as_recorded():
     """Each kind had weights of its own, which the migration names."""
     recorded = json.loads((FORMAT_2 / "every_mode.json").read_text("utf-8"))
     guide = load_checkpoint(FORMAT_2 / "model.pt").model.guide

@@ -28,7 +28,7 @@ _FAILING_TURN, _MAX_TURNS = 3, 20
 @dataclasses.dataclass(frozen=True)
 class Turn:
     route: Route
-    outcome: str  # of the route's first step: done, failed or, if it has none, finished
+    outcome: str  # of the route's first step: done or failed; if it has none, finished or stopped
 
 
 @app.command()
@@ -93,8 +93,8 @@ def _follow_routes(planner: Planner, dataset: Dataset) -> list[Turn]:
     turns: list[Turn] = []
     for number in range(1, _MAX_TURNS + 1):
         route = planner.route(now, done=done, avoid=failed)
-        if route.finished:
-            return [*turns, Turn(route, "finished")]
+        if not route.steps:
+            return [*turns, Turn(route, "finished" if route.finished else "stopped")]
         step, fails = route.steps[0], number == _FAILING_TURN
         (failed if fails else done).append(step)
         now = now if fails else after.get(step, now)
@@ -104,12 +104,15 @@ def _follow_routes(planner: Planner, dataset: Dataset) -> list[Turn]:
 
 def _print_turns(turns: list[Turn]) -> None:
     say(f"A closed loop, for the task {turns[-1].route.task}. Each line is a new route.")
-    endings = {"done": "done", "failed": "failed, so it is avoided", "finished": "finished"}
+    endings = {"failed": "failed, so it is avoided", "stopped": "stopped, to ask a person"}
     rows = []
     for turn in turns:
         steps, sure = turn.route.steps, f"{turn.route.next_confidence:.0%}"
-        rows.append([steps[0] if steps else "-", str(len(steps)), sure, endings[turn.outcome]])
+        outcome = endings.get(turn.outcome, turn.outcome)
+        rows.append([steps[0] if steps else "-", str(len(steps)), sure, outcome])
     print_table(["Next step", "Steps left", "Confidence", "Outcome"], rows)
+    if blocked := turns[-1].route.blocked:
+        say(f"Blocked by the failure: {', '.join(blocked)}.")
 
 
 def _prepare(out: Path, data: Path) -> None:

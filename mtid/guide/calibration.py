@@ -8,12 +8,13 @@ import numpy as np
 from mtid.guide.logistic import fit_binary
 from mtid.guide.weighing import REACHED_SHARE, HeldOut, scorings_of
 from mtid_runtime.bundle.knowledge import ConfidenceTerm, Weights
+from mtid_runtime.core.limits import MAX_LENGTH
 from mtid_runtime.routing.confidence import Candidate, candidates, judged_by_its_first_step
 from mtid_runtime.routing.evidence import Evidence
 from mtid_runtime.routing.features import OF_CHANCES, Chances
 from mtid_runtime.routing.linear import Linear
+from mtid_runtime.routing.posing import pose
 from mtid_runtime.routing.scoring import MODES, Mode, Query
-from mtid_runtime.routing.search import MAX_LENGTH
 
 _MAX_QUERIES = 3000
 _QUERIES_PER_BOUNDARY = 2
@@ -54,8 +55,8 @@ def _answers(
     for number in range(min(_MAX_QUERIES, _QUERIES_PER_BOUNDARY * len(places))):
         mode, (video, index) = MODES[number % len(MODES)], places[stream.randint(len(places))]
         asked = _ask(video, index, mode, stream)
-        if asked and (found := candidates(scorings[video.order], asked[0], top=1)):
-            yield mode, found[0][0], asked[1]
+        if asked and (posed := pose(scorings[video.order], asked[0])):
+            yield mode, candidates(posed, asked[0], top=1)[0][0], asked[1]
 
 
 def _ask(

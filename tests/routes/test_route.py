@@ -65,12 +65,12 @@ def test_avoiding_what_is_done_still_ends_in_finished(router, tea):
 
 @pytest.mark.parametrize("done", [None, []])
 @pytest.mark.parametrize("length", [None, 2])
-def test_avoiding_a_whole_task_gives_no_confidence_in_another(router, tea, done, length):
+def test_avoiding_a_whole_task_does_not_lead_into_another(router, tea, done, length):
     """As when a gripper is broken, and one step after another has failed."""
-    asked = {"done": done, "length": length, "avoid": tea.steps}
-    route = router.route(tea.starts[3], **asked)
-    assert route.task != tea.task and route.confidence <= route.next_confidence < 0.1
-    assert router.route(tea.starts[3], task=route.task, **asked).next_confidence > 0.1
+    route = router.route(tea.starts[3], done=done, length=length, avoid=tea.steps)
+    assert (route.task, route.steps, route.ready, route.finished) == (tea.task, [], [], False)
+    assert sorted(route.blocked) == sorted(tea.steps)
+    assert route.confidence == route.next_confidence == 0 and len(route.alternatives) == 1
 
 
 @pytest.mark.parametrize("length", [1, 3, 7, 64])
@@ -90,25 +90,57 @@ def test_every_mix_of_arguments_gives_a_well_formed_route(router, tea):
         (None, "stir", tea.goals[-1]),
         (None, 2),
         (None, [], tea.steps[:1]),
-        ((), {"boil water", "pour water"}),
+        (None, "avoid", "skip"),
         (None, "Make tea"),
     )
-    for goal, length, done, avoid, task in mixes:
-        arguments = {"length": length, "done": done, "avoid": avoid, "task": task}
+    for goal, length, done, left_out, task in mixes:
+        avoid = {"boil water", "pour water"} if left_out else ()
+        arguments = {"length": length, "done": done, left_out or "avoid": avoid, "task": task}
         route = router.route(tea.starts[1], goal, **arguments, top=5)
         others, chances = route.alternatives, [other.confidence for other in route.alternatives]
         assert (others[0].steps, chances[0]) == (route.steps, route.confidence)
-        assert len({tuple(other.steps) for other in others}) == len(others) > 1
+        assert len({tuple(other.steps) for other in others}) == len(others)
         assert chances == sorted(chances, reverse=True) and sum(chances) <= 1 + 1e-9
         assert 0 <= route.confidence <= route.next_confidence <= 1
         for other in others:
             assert not set(other.steps) & set(avoid)
-            assert not isinstance(goal, str) or other.steps[-1:] in ([goal], [])
+            if isinstance(goal, str) and not (route.blocked or (length and done is not None)):
+                assert other.steps[-1:] in ([goal], [])
 
 
-def test_a_failed_step_is_passed_over(router, tea):
-    route = router.route(tea.starts[3], done=tea.steps[:3], avoid=["add tea bag"])
-    assert route.steps == ["pour water", "stir"]
+def test_a_failed_step_blocks_what_needs_it_until_it_is_skipped(router, tea):
+    asked = {"done": ["fill kettle"], "avoid": ["boil water"], "task": tea.task}
+    route = router.route(tea.starts[1], **asked)
+    assert route.steps == route.ready == ["fetch cup"] and not route.finished
+    assert route.blocked == ["boil water", "add tea bag", "pour water", "stir"]
+    assert router.route(tea.starts[1], "stir", **asked).blocked == route.blocked
+    assert router.route(tea.starts[1], "fetch cup", **asked).blocked == []
+    waived = router.route(tea.starts[1], **asked, skip=["boil water"])
+    assert (waived.steps, waived.blocked) == (["fetch cup", *tea.steps[3:]], [])
+
+
+@pytest.mark.parametrize("seen", [False, True])
+def test_a_step_that_was_passed_over_is_still_to_do(router, tea, seen):
+    done = [step for step in tea.steps if step != "boil water"]
+    goal = tea.goals[-1] if seen else None
+    route = router.route(tea.starts[-1], goal, done=done)
+    assert (route.steps, route.overdue, route.finished) == (["boil water"], ["boil water"], False)
+    assert router.route(tea.starts[-1], goal, done=done, skip=["boil water"]).finished
+
+
+def test_without_a_history_a_failed_step_leaves_only_what_is_still_to_come(router, tea):
+    route = router.route(tea.starts[4], avoid=["pour water"])
+    assert (route.task, route.steps, route.blocked) == (tea.task, [], ["pour water", "stir"])
+    assert router.route(tea.starts[4], skip=["pour water"]).steps == ["stir"]
+
+
+def test_an_unfamiliar_scene_gets_no_confidence_and_is_never_finished(router, tea):
+    noise = np.random.default_rng(0).normal(0, router.manifest.feature_rms, 96)
+    for start, goal in ((noise, None), (noise, "stir"), (tea.starts[-1], noise)):
+        for done in (None, tea.steps[:2], tea.steps):
+            route = router.route(start, goal, done=done)
+            assert not (route.familiar or route.finished or route.confidence)
+            assert route.next_confidence == 0 == max(a.confidence for a in route.alternatives)
 
 
 def test_a_given_task_has_only_its_own_steps(router, tea):
@@ -118,7 +150,7 @@ def test_a_given_task_has_only_its_own_steps(router, tea):
     assert {step for other in route.alternatives for step in other.step_ids} <= set(own)
 
 
-@pytest.mark.parametrize("top", [1, 3, 100])
+@pytest.mark.parametrize("top", [1, 3, 10])
 def test_top_counts_the_alternatives(router, tea, top):
     route = router.route(tea.starts[0], top=top)
     assert len({tuple(other.steps) for other in route.alternatives}) == top
@@ -148,6 +180,7 @@ def test_a_history_with_mistakes_gets_a_sensible_route(router, tea, done):
         ({"goal": "stirr"}, "Unknown step 'stirr' in goal. The closest steps: 'stir'"),
         ({"done": ["Fill kettle"]}, "in done. The closest steps: 'fill kettle'"),
         ({"avoid": ["boil"]}, "in avoid. The closest steps: 'boil water'"),
+        ({"skip": ["boil"]}, "in skip. The closest steps: 'boil water'"),
         ({"task": "Make te"}, "Unknown task 'Make te'.*'Make tea'"),
         ({"done": "stir"}, r"done must be a list of step names, such as \['stir'\]"),
         ({"avoid": "stir"}, "avoid must be a list"),
@@ -178,15 +211,9 @@ def test_a_name_may_be_any_kind_of_text(router, tea):
     assert route == router.route(tea.starts[3], "stir", done=tea.steps[:3])
 
 
-def test_constraints_that_nothing_can_meet_are_named(router, tea):
-    for arguments, message in [
-        ({"goal": "stir", "avoid": ["stir"]}, "the goal 'stir' is also in avoid"),
-        ({"goal": "serve", "task": "Make tea"}, "'serve' is not a step of the task 'Make tea'"),
-        ({"avoid": tea.steps, "task": "Make tea"}, "avoid leaves no step of the task 'Make tea'"),
-        ({"avoid": router.manifest.steps, "length": 2}, "avoid leaves no step of any task"),
-    ]:
-        with pytest.raises(NoRouteError, match=message):
-            router.route(tea.starts[0], **arguments)
+def test_a_goal_of_another_task_is_named(router, tea):
+    with pytest.raises(NoRouteError, match="'serve' is not a step of the task 'Make tea'"):
+        router.route(tea.starts[0], "serve", task="Make tea")
 
 
 def test_a_task_without_training_videos_has_no_route(guide, tea):

@@ -26,6 +26,7 @@ def ask(cli, guide_bundle, tea, tmp_path, monkeypatch):
         (["--done", ""], {"done": []}),
         (["--done", "fill kettle", "--done", "fetch cup"], {"done": ["fill kettle", "fetch cup"]}),
         (["--avoid", "stir", "--avoid", "fetch cup"], {"avoid": ["stir", "fetch cup"]}),
+        (["--goal", "goal.npy", "--skip", "fetch cup"], {"skip": ["fetch cup"]}),
         (["--task", "Make coffee"], {"task": "Make coffee"}),
         (["--goal", "goal.npy", "--length", 2], {"length": 2}),
         (["--goal", "goal.npy", "--done", ""], {"done": []}),
@@ -51,6 +52,10 @@ def test_what_a_person_reads(ask, tea):
     assert "unlike" not in going.err
     over = ask(*(f"--done={step}" for step in tea.steps), start=tea.starts[-1])
     assert "Finished. Confidence: " in over.out and "1. " not in over.out
+    stuck = ask("--done", "fill kettle", "--done", "add tea bag", "--avoid", "pour water").out
+    assert "Blocked: pour water; stir" in stuck and "Overdue: " in stuck and "Ready now: " in stuck
+    ended = ask(*(f"--done={step}" for step in tea.steps[:5]), "--avoid=stir", start=tea.starts[5])
+    assert "Nothing more can be done" in ended.out and "Finished" not in ended.out
     assert "unlike the training data" in ask(start=np.random.default_rng(0).normal(size=96)).err
 
 
@@ -62,7 +67,7 @@ def test_what_a_person_reads(ask, tea):
         (["--samples", 5], "--samples is for plans"),
         (["--done", "fill ketle"], "'fill kettle'"),
         (["--length", 65], "1 to 64"),
-        (["--goal-step", "stir", "--avoid", "stir"], "also in avoid"),
+        (["--skip", "stirr"], "in skip"),
     ],
 )
 def test_mistakes_are_named(ask, flags, words):

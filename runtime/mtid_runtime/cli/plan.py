@@ -39,8 +39,16 @@ def plan(
     done: Annotated[
         list[str] | None, typer.Option(help="A step that is done; repeat in order. '' for none.")
     ] = None,
-    avoid: Annotated[list[str] | None, typer.Option(help="A step to leave out; repeat.")] = None,
+    avoid: Annotated[
+        list[str] | None, typer.Option(help="A step that cannot be done; repeat.")
+    ] = None,
+    skip: Annotated[
+        list[str] | None, typer.Option(help="A step that counts as met, though not done; repeat.")
+    ] = None,
     task: Annotated[str | None, typer.Option(help="Use this task, not the predicted one.")] = None,
+    fps: Annotated[
+        float | None, typer.Option(help="The frame rate of a clip that states none, as in .mjpeg.")
+    ] = None,
     samples: Annotated[int, typer.Option(help="Sample N plans; the most frequent wins.")] = 1,
     seed: Annotated[int, typer.Option(help="Seed of a plan's noise.")] = 0,
     backend: BackendOption = "auto",
@@ -51,9 +59,9 @@ def plan(
     """Name the steps from a start to a goal, or to the end of the task.
 
     With --goal alone this is a plan of the model's T steps. With no --goal, or with --goal-step,
-    --length, --done or --avoid, it is a route, which says what is left to do.
+    --length, --done, --avoid or --skip, it is a route, which says what is left to do.
     """
-    routed = goal is None or length is not None or bool(done or avoid)
+    routed = goal is None or length is not None or bool(done or avoid or skip)
     if goal is not None and goal_step is not None:
         raise InputError("Give the goal once: as --goal or as --goal-step.")
     if check_samples(samples) > 1 and routed:
@@ -66,7 +74,8 @@ def plan(
     task = None if task is None else _decoded(task)
 
     with Planner.load(bundle, backend, precision, threads=threads) as planner:
-        here, there = _observe(planner, start), None if goal is None else _observe(planner, goal)
+        here = _observe(planner, start, fps)
+        there = None if goal is None else _observe(planner, goal, fps)
         result: Plan | Route
         if there is not None and not routed:
             result = planner.plan(here, there, seed=seed, task=task, samples=samples)
@@ -77,6 +86,7 @@ def plan(
                 length=length,
                 done=[_decoded(name) for name in done if name] if done else None,
                 avoid=[_decoded(name) for name in avoid or () if name],
+                skip=[_decoded(name) for name in skip or () if name],
                 task=task,
             )
     if as_json:
@@ -90,13 +100,8 @@ def _print(result: Plan | Route, sampled: bool) -> None:
         say(f"Task: {result.task}")
     for number, step in enumerate(result.steps, 1):
         say(f"{number}. {step}")
-    if isinstance(result, Route) and result.finished:
-        say(f"Finished. Confidence: {result.confidence:.0%}.")
-    elif isinstance(result, Route):
-        say(
-            f"Confidence: {result.next_confidence:.0%} in the next step, "
-            f"{result.confidence:.0%} in the whole route."
-        )
+    if isinstance(result, Route):
+        _print_standing(result)
     elif sampled:
         rows = ([" > ".join(other.steps), f"{other.share:.1%}"] for other in result.alternatives)
         print_table(["Sampled plan", "Share"], rows)
@@ -104,13 +109,33 @@ def _print(result: Plan | Route, sampled: bool) -> None:
         notify("Warning: an observation is unlike the training data. Check the answer.", "yellow")
 
 
+def _print_standing(route: Route) -> None:
+    lists = {"Ready now": route.ready, "Overdue": route.overdue, "Blocked": route.blocked}
+    for title, steps in lists.items():
+        if steps:
+            say(f"{title}: {'; '.join(steps)}")
+    if route.finished:
+        say(f"Finished. Confidence: {route.confidence:.0%}.")
+    elif route.steps:
+        say(
+            f"Confidence: {route.next_confidence:.0%} in the next step, "
+            f"{route.confidence:.0%} in the whole route."
+        )
+    elif route.blocked:
+        say(
+            "Nothing more can be done. Do the avoided steps another way, or waive them with --skip."
+        )
+    else:
+        say("No step is left to name, but this scene cannot show that the work is finished.")
+
+
 def _decoded(name: str) -> str:
     """In an ASCII locale, a UTF-8 argument arrives undecoded."""
     return name.encode(errors="surrogateescape").decode(errors="replace")
 
 
-def _observe(planner: Planner, path: Path) -> Floats:
+def _observe(planner: Planner, path: Path, fps: float | None) -> Floats:
     kind = media_kind(path)
     if kind == "features":
         return read_observation(path, planner.manifest.observation_dim)
-    return planner.vision.picture(path) if kind == "picture" else planner.vision.clip(path)
+    return planner.vision.picture(path) if kind == "picture" else planner.vision.clip(path, fps)

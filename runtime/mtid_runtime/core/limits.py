@@ -6,6 +6,7 @@ from mtid_runtime.errors import InputError
 
 MIN_HORIZON = 3
 MAX_HORIZON = 16
+MAX_LENGTH = 64  # steps of a route
 MAX_SAMPLES = 10_000
 MAX_SEED = 2**63 - 1
 MAX_MANIFEST_BYTES = 64 * 2**20

@@ -1,50 +1,49 @@
 """Rank what the search found, and calibrate the probabilities that it is right."""
 
-import dataclasses
 from typing import NamedTuple
 
-import numpy as np
-
 from mtid_runtime.routing.features import Chances
+from mtid_runtime.routing.posing import Posed, to_the_end
 from mtid_runtime.routing.scoring import Mode, Query, Scoring, sigmoid
 from mtid_runtime.routing.search import Result, search
+
+# The calibration sees the boundaries between steps, one of which is the end. A robot also asks
+# during steps, and with no history nothing else speaks against a scene that resembles the end.
+_DOUBT_OF_AN_UNPROVEN_END = 0.0  # nats
 
 
 class Candidate(NamedTuple):
     steps: tuple[int, ...]
     task: int
     chances: Chances
-    possible: float  # the probability that `avoid` has not ruled out the true task
+    possible: float  # the probability that the true task is among those searched
 
 
-def candidates(scoring: Scoring, query: Query, top: int) -> tuple[list[Candidate], Result] | None:
-    """The best routes, the winner first; None if no task allows the query."""
-    question = free = scoring.question(query)
-    if query.avoid and query.goal is not None and query.length is None:
-        # A goal that is reached needs no step, so it does not matter which are avoided.
-        free = scoring.question(dataclasses.replace(query, avoid=()))
-    reached = scoring.reached(query, free) if free.task_scores.max() > -np.inf else 0.0
-    if question.task_scores.max() == -np.inf and reached <= 0.5:
-        return None
+def candidates(posed: Posed, query: Query, top: int) -> tuple[list[Candidate], Result]:
+    """The best routes, the winner first. There is at least one."""
+    question, _, reached = posed
     result = search(question, max(top, 3))  # so that a smaller `top` changes no probability
-    total = 1.0 if query.goal is None else max(result.total, 1e-300)
+    if not result.routes and reached <= 0.5:  # no step is left that could show the goal
+        return candidates(to_the_end(posed, query), query, top)
+    aimless = query.goal is None or question.arrival is None
+    total = 1.0 if aimless else max(result.total, 1e-300)
 
     def candidate(steps: tuple[int, ...], task: int, *chances: float) -> Candidate:
         whole, first, first_alone = chances
-        found = Chances(whole, first, first_alone, len(steps), scoring.order.videos[task])
+        found = Chances(whole, first, first_alone, len(steps), question.order.videos[task])
         return Candidate(steps, task, found, question.tasks_left)
 
     ranked = []
     for route in result.routes:
         step = route.steps[0] if route.steps else -1
         alone = result.first[step]
-        first = alone if query.goal is None else result.positions[0, step] / total
+        first = alone if aimless else result.positions[0, step] / total
         chances = ((1 - reached) * chance for chance in (route.weight / total, first, alone))
         ranked.append(candidate(route.steps, route.task, *chances))
     if reached > 0:
         likelier = sum((1 - reached) * route.weight / total > reached for route in result.routes)
-        empty = candidate((), int(free.task_scores.argmax()), reached, reached, reached)
-        ranked.insert(0 if reached > 0.5 else max(1, likelier), empty._replace(possible=1.0))
+        empty = candidate((), int(question.task_scores.argmax()), reached, reached, reached)
+        ranked.insert(0 if reached > 0.5 else max(1, likelier), empty)
     return ranked[:top], result
 
 
@@ -56,7 +55,11 @@ def confidences(scoring: Scoring, mode: Mode, ranked: list[Candidate]) -> tuple[
     """
     routes: list[float] = []
     of_first, of_whole = scoring.next_confidence[mode], scoring.route_confidence[mode]
-    firsts = [one.possible * sigmoid(of_first(one.chances)) for one in ranked]
+    doubt = _DOUBT_OF_AN_UNPROVEN_END if mode.history == "unknown" else 0.0
+    firsts = [
+        one.possible * sigmoid(of_first(one.chances) - (0.0 if one.steps else doubt))
+        for one in ranked
+    ]
     for one, first in zip(ranked, firsts, strict=True):
         whole = one.possible * sigmoid(of_whole(one.chances))
         if judged_by_its_first_step(mode, one.steps):

@@ -1,14 +1,14 @@
 """The task graphs as tables by slot, for work on many histories at once."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mtid_runtime.bundle.task_graph import TaskGraph
-from mtid_runtime.core.arrays import Ints
+from mtid_runtime.core.arrays import Flags, Floats, Ints
 
-Flags = NDArray[np.bool_]
+_REPEAT_SHARE = 0.2  # a repeat that fewer videos show is taken for an accident
 
 
 class GraphTables:
@@ -17,9 +17,23 @@ class GraphTables:
     times: Ints  # (C, S), how often each step is required
     needs: Flags  # (C, S, S), [task, a, b]: a needs b directly, or through optional steps
     earlier: Flags  # (C, S, S), [task, a, b]: a needs b, directly or not
+    most: Ints  # (C, S), how often a step may be done: as required, or as the videos often do
+    to_come: Flags  # (C, S, S), [task, a, b]: b is required and, if a is next, presumably not done
+    given: Flags  # (C,)
 
-    def __init__(self, graphs: Sequence[TaskGraph], slots: Ints, size: int) -> None:
-        """`slots` (C, A + 1) gives each step's slot in each task."""
+    def __init__(
+        self,
+        graphs: Sequence[TaskGraph],
+        slots: Ints,
+        videos: Sequence[Sequence[Ints]],
+        usually_undone: Floats,
+    ) -> None:
+        """`slots` (C, A + 1) gives each step's slot in each task, and `videos` are in slots.
+
+        `usually_undone` (C, S, S) is how often b was not yet done when a was.
+        """
+        size = usually_undone.shape[1]
+        self.given = np.array([graph.given for graph in graphs])
         self.times = np.zeros((len(graphs), size), np.intp)
         self.needs, self.earlier = np.zeros((2, len(graphs), size, size), bool)
         for task, (graph, slot) in enumerate(zip(graphs, slots, strict=True)):
@@ -27,6 +41,22 @@ class GraphTables:
                 self.times[task, slot[step]] = graph.times.get(step, 0)
                 self.needs[task, slot[step], slot[list(graph.awaited[step])]] = True
                 self.earlier[task, slot[step], slot[list(graph.earlier[step])]] = True
+
+        self.most = np.maximum(self.times, 1)
+        for task, own in enumerate(videos):
+            if own:
+                counts = np.sort([np.bincount(video, minlength=size) for video in own], axis=0)
+                usual = counts[-math.ceil(_REPEAT_SHARE * len(own) - 1e-9)]
+                self.most[task] = np.maximum(self.most[task], usual)
+
+        # A step that repeats says little about how far the task has come.
+        once = (self.most == 1)[..., None]
+        later = self.earlier.transpose(0, 2, 1)
+        likely = (usually_undone > np.where(once, 0.5, 0.95)) & ~self.earlier | later & once
+        likely &= (self.times > 0)[:, None] & ~np.eye(size, dtype=bool)
+        self.to_come = (likely | (likely.astype(np.float32) @ later > 0)) & (self.times > 0)[
+            :, None
+        ]
 
     def waiting(self, task: Ints, counts: Ints) -> Flags:
         """(H, S): the steps that are not done and lack a required need, after H histories."""

@@ -88,15 +88,16 @@ class Order:
             self.slots[task, steps] = np.arange(1, 1 + len(steps))
         self.is_step = self.step_ids < vocabulary
         self.possible = self.is_step | (np.arange(self.size) == END)
-        self.graph = GraphTables(graphs, self.slots, self.size)
 
-        videos = [
-            (task, self.slots[task, [*video, vocabulary]])
+        # For each task, the slots of each video and then the end.
+        self.recorded = [
+            [self.slots[task, [*video, vocabulary]] for video in videos]
             for task, videos in enumerate(sequences)
-            for video in videos
         ]
+        videos = [(task, slots) for task, own in enumerate(self.recorded) for slots in own]
         self._count_precedence(videos)
         self._count_contexts(videos)
+        self.graph = GraphTables(graphs, self.slots, self.recorded, self._usually_undone)
 
     def begin(self, done: Sequence[int] | None) -> tuple[Progress, Floats]:
         """Each task's progress after `done`, and the log probability of `done` under it."""
@@ -147,6 +148,17 @@ class Order:
         for slot in np.flatnonzero(waived.any(axis=0)):
             conflicts[:, 0] += waived[:, slot, None] * self._effects[progress.task, slot, 0]
         return progress._replace(conflicts=conflicts)
+
+    def after(self, context: Ints, slots: Ints) -> Ints:
+        """The contexts after one more step."""
+        return np.asarray(self._following[context, slots])
+
+    def doubtful(self, context: Ints, counts: Ints, undone: Floats) -> Progress:
+        """Histories whose steps are only probably done: (C, n) contexts and (C, n, S) steps."""
+        task = np.repeat(np.arange(len(context)), context.shape[1])
+        conflicts = np.maximum(self._conflicts(undone), 0).reshape(-1, 2, self.size)
+        counts = np.minimum(counts, _MAX_COUNT).reshape(-1, self.size)
+        return Progress(task, context.ravel(), counts, undone.reshape(-1, self.size), conflicts)
 
     def log_repeats(self, progress: Progress) -> Floats:
         """The log probability that each step is done once more, (H, S)."""

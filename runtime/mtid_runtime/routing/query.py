@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from mtid_runtime.core.arrays import Floats
-from mtid_runtime.core.limits import check_range
+from mtid_runtime.core.limits import MAX_LENGTH, check_range
 from mtid_runtime.core.observations import as_observation
 from mtid_runtime.core.vocabulary import StepNames, task_id
 from mtid_runtime.errors import InputError
-from mtid_runtime.routing.search import MAX_LENGTH
 
 MAX_TOP = 100
 MAX_NAMES = 10_000  # in each of `done`, `avoid` and `skip`

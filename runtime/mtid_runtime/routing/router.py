@@ -1,23 +1,25 @@
 """Routes from observations and names. The runtime and the PyTorch guide both use it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from mtid_runtime.bundle.knowledge import Knowledge
-from mtid_runtime.core.arrays import Floats
+from mtid_runtime.core.arrays import Flags, Floats
+from mtid_runtime.core.limits import MAX_LENGTH
 from mtid_runtime.core.observations import as_observation, warn_if_off_scale
 from mtid_runtime.core.plan import Alternative, Plan
 from mtid_runtime.core.vocabulary import StepNames
 from mtid_runtime.errors import NoRouteError, PlanningError
-from mtid_runtime.routing.confidence import Candidate, candidates, confidences
+from mtid_runtime.routing.confidence import candidates, confidences
 from mtid_runtime.routing.evidence import Evidence, Familiarity
 from mtid_runtime.routing.order import Order
+from mtid_runtime.routing.posing import Posed, is_too_far, pose
 from mtid_runtime.routing.query import QueryMaker, RouteQuery
 from mtid_runtime.routing.route import Route, RouteAlternative
 from mtid_runtime.routing.scoring import Query, Scoring
-from mtid_runtime.routing.search import Result
 
 _PLAN_ALTERNATIVES = 3
 _PAIRS_PER_CALL = 256
@@ -42,17 +44,58 @@ class Router:
 
     def route(self, start: ArrayLike, query: RouteQuery) -> Route:
         """The route from an observation, for a query that `queries` made."""
-        seen = {"the start": as_observation(start, self._width, "start")}
+        scene = as_observation(start, self._width, "start")
+        return self.answer(self.in_ids(scene, query), query.top)
+
+    def in_ids(self, start: ArrayLike | None, query: RouteQuery) -> Query:
+        """A query in ids and evidence. With no `start`, it has no scene."""
+        seen = {} if start is None else {"the start": as_observation(start, self._width, "start")}
         if isinstance(query.goal, np.ndarray):
             seen["the goal"] = query.goal
         for name, observation in seen.items():
             warn_if_off_scale(observation[None], self._feature_rms, name)
-        evidence = map(self.read, self._network(np.array(list(seen.values()))))
-        return self.answer(self._in_ids(query, *evidence), query.top)
+        values = self._network(np.array(list(seen.values()))) if seen else ()
+        evidence = dict(zip(seen, map(self.read, values), strict=True))
+        task = None if query.task is None else self.knowledge.tasks.index(query.task)
+        id_of = self._step_finder(evidence.get("the start"), query.done or (), task)
+        return Query(
+            evidence.get("the start"),
+            id_of(query.goal) if isinstance(query.goal, str) else evidence.get("the goal"),
+            query.length,
+            None if query.done is None else [id_of(name) for name in query.done],
+            [step for name in query.avoid for step in self._names.ids[name]],
+            task,
+            [step for name in query.skip for step in self._names.ids[name]],
+        )
 
     def answer(self, query: Query, top: int = 3) -> Route:
         """The route for a query in ids and evidence."""
-        return self._route(query, self._search(query, top)[0])
+        if query.first is not None and query.first not in (*query.avoid, *query.skip):
+            return self._after_first(query, query.first, top)
+        posed = self._pose(query)
+        ranked = candidates(posed, query, top)[0]
+        task, rules = ranked[0].task, posed.rules
+        blocked, familiar = self._in_order(task, rules.blocked[task]), self._is_familiar(query)
+        chances, next_chance = confidences(self.scoring, query.mode, ranked)
+        # An empty route that is blocked is no answer, and nor is any to an unfamiliar scene.
+        alternatives = [
+            self._alternative(one.steps, chance if familiar and (one.steps or not blocked) else 0.0)
+            for one, chance in zip(ranked, chances, strict=True)
+        ]
+        best = alternatives[0]
+        return Route(
+            task=self.knowledge.tasks[task],
+            steps=list(best.steps),
+            step_ids=list(best.step_ids),
+            finished=familiar and not (best.steps or blocked),
+            confidence=best.confidence,
+            next_confidence=next_chance if familiar and (best.steps or not blocked) else 0.0,
+            familiar=familiar,
+            alternatives=alternatives,
+            ready=self._ready(posed, task, best.step_ids),
+            blocked=blocked,
+            overdue=self._in_order(task, rules.overdue[task]),
+        )
 
     def plan(
         self, starts: Floats, goals: Floats, tasks: Sequence[int | None], horizon: int
@@ -71,6 +114,10 @@ class Router:
             verdicts += map(all, self._familiar(Familiarity.of(ends)).T.tolist())
         return verdicts
 
+    def recognises(self, observations: Floats) -> Flags:
+        """For each of (n, O), whether it is like the training data."""
+        return self._familiar(Familiarity.of(self._network(observations)))
+
     def read(self, values: Floats) -> Evidence:
         """The network's output for one observation, (E,), part by part."""
         if not np.isfinite(values).all():
@@ -84,26 +131,17 @@ class Router:
             values = self._network(np.concatenate([starts[rows], goals[rows]]))
             yield values.reshape(2, -1, values.shape[1])
 
-    def _familiar(self, seen: Familiarity) -> NDArray[np.bool_]:
+    def _familiar(self, seen: Familiarity) -> Flags:
         low, high = self.knowledge.log_sizes
         alike = (seen.likeness >= self.knowledge.min_likeness).all(axis=-1)
         return alike & (low <= seen.log_size) & (seen.log_size <= high)
 
-    def _in_ids(self, query: RouteQuery, start: Evidence, goal: Evidence | None = None) -> Query:
-        task = None if query.task is None else self.knowledge.tasks.index(query.task)
-        id_of = self._step_finder(start, query.done or (), task)
-        return Query(
-            start,
-            id_of(query.goal) if isinstance(query.goal, str) else goal,
-            query.length,
-            None if query.done is None else [id_of(name) for name in query.done],
-            [step for name in query.avoid for step in self._names.ids[name]],
-            task,
-            [step for name in query.skip for step in self._names.ids[name]],
-        )
+    def _is_familiar(self, query: Query) -> bool:
+        seen = [end for end in (query.start, query.goal) if isinstance(end, Evidence)]
+        return all(self._familiar(end.familiarity) for end in seen)
 
     def _step_finder(
-        self, start: Evidence, done: Sequence[str], task: int | None
+        self, start: Evidence | None, done: Sequence[str], task: int | None
     ) -> Callable[[str], int]:
         """Two tasks of a benchmark may each have a step of one name. The likelier task's is meant.
 
@@ -113,7 +151,7 @@ class Router:
         if not self._names.ambiguous:
             return lambda name: ids[name][0]
         has = self.scoring.order.slots > 0
-        ranks = 1.5 + start.like_task.astype(float) / 10
+        ranks = 1.5 + (np.zeros(len(has)) if start is None else start.like_task.astype(float) / 10)
         ranks += sum(has[:, ids[name]].any(axis=1) for name in done)
         if task is not None:
             ranks[task] = ranks.max() + 1
@@ -122,45 +160,85 @@ class Router:
 
     def _plan(self, query: Query) -> Plan:
         """Its `scores` are each position's step probabilities."""
-        ranked, result = self._search(query, _PLAN_ALTERNATIVES)
-        route = self._route(query, ranked)
+        ranked, result = candidates(self._pose(query), query, _PLAN_ALTERNATIVES)
         scores = (result.positions[:, :-1] / result.total).astype(np.float32)
         no_history = np.zeros(len(self.knowledge.tasks))
         logits = self.scoring.task_logits(Query(query.start, query.goal), no_history)
         logits = np.maximum(logits - np.logaddexp.reduce(logits), -100).astype(np.float32)
-        others = [Alternative(a.steps, a.step_ids, a.confidence) for a in route.alternatives]
-        return Plan(route.task, route.steps, route.step_ids, scores, logits, others, route.familiar)
+        familiar, chances = self._is_familiar(query), confidences(self.scoring, query.mode, ranked)
+        others = [
+            Alternative(self._named(one.steps), list(one.steps), chance if familiar else 0.0)
+            for one, chance in zip(ranked, chances[0], strict=True)
+        ]
+        task, steps = self.knowledge.tasks[ranked[0].task], ranked[0].steps
+        return Plan(task, self._named(steps), list(steps), scores, logits, others, familiar)
 
-    def _search(self, query: Query, top: int) -> tuple[list[Candidate], Result]:
-        if found := candidates(self.scoring, query, top):
-            return found
-        knowledge, goal = self.knowledge, query.goal
+    def _pose(self, query: Query) -> Posed:
+        posed = pose(self.scoring, query)
+        if posed and not is_too_far(posed, query):
+            return posed
+        knowledge = self.knowledge
+        goal = f"the goal {knowledge.steps[query.goal]!r}" if isinstance(query.goal, int) else None
         where = "any task" if query.task is None else f"the task {knowledge.tasks[query.task]!r}"
-        if query.task is not None and not knowledge.sequences[query.task]:
+        if posed:
+            reason = (
+                f"{goal or 'the goal'} is more than {MAX_LENGTH} steps away. Choose a nearer "
+                "one, or leave the goal out and ask again after each step"
+            )
+        elif query.task is not None and not knowledge.sequences[query.task]:
             reason = f"no training video shows {where}. Leave the task out, or train with one"
-        elif not isinstance(goal, int):
-            reason = f"avoid leaves no step of {where}. Take some steps out of it"
-        elif goal in query.avoid:
-            reason = f"the goal {knowledge.steps[goal]!r} is also in avoid. Take it out of one"
         else:
-            reason = f"the goal {knowledge.steps[goal]!r} is not a step of {where} in training"
+            reason = f"{goal} is not a step of {where} in training"
         raise NoRouteError(f"There is no route: {reason}.")
 
-    def _route(self, query: Query, ranked: list[Candidate]) -> Route:
-        chances, next_chance = confidences(self.scoring, query.mode, ranked)
-        alternatives = [
-            RouteAlternative([self.knowledge.steps[i] for i in one.steps], list(one.steps), chance)
-            for one, chance in zip(ranked, chances, strict=True)
-        ]
-        best = alternatives[0]
-        seen = [end for end in (query.start, query.goal) if isinstance(end, Evidence)]
-        return Route(
-            task=self.knowledge.tasks[ranked[0].task],
+    def _after_first(self, query: Query, first: int, top: int) -> Route:
+        """`first` and then the route from its end. The confidences take `first` for granted."""
+        if query.done is None:
+            only = np.where(np.arange(len(self.knowledge.steps) + 1) == first, 0.0, -np.inf)
+            return self.answer(replace(query, first=None, prefer=only), top)
+        length = query.length and (query.length - 1 or None)
+        rest = self.answer(
+            replace(query, first=None, done=[*query.done, first], length=length), top
+        )
+        sure = float(rest.familiar)
+        routes: dict[tuple[int, ...], float] = {}
+        for other in rest.alternatives:
+            steps = (first, *other.step_ids)[: query.length or MAX_LENGTH]
+            certain = query.length == 1 or (rest.blocked and not rest.steps)
+            routes.setdefault(steps, other.confidence if routes or not certain else sure)
+        alternatives = [self._alternative(*route) for route in routes.items()]
+        best, task = alternatives[0], self.knowledge.tasks.index(rest.task)
+        # What needs `first` is not ready while that is under way.
+        before = self._pose(
+            Query(query.start, None, None, query.done, query.avoid, task, query.skip)
+        )
+        return replace(
+            rest,
             steps=list(best.steps),
             step_ids=list(best.step_ids),
-            finished=not best.steps,
+            finished=False,
             confidence=best.confidence,
-            next_confidence=next_chance,
-            familiar=all(self._familiar(end.familiarity) for end in seen),
+            next_confidence=sure,
             alternatives=alternatives,
+            ready=self._ready(before, task, best.step_ids),
         )
+
+    def _ready(self, posed: Posed, task: int, route: Sequence[int]) -> list[str]:
+        """The route's first step, and then the others by their probability."""
+        question = posed.question
+        slots = np.flatnonzero(posed.rules.ready(task, route))
+        logits = question.logits(question.start.take(np.array([task])), 0)[0, slots]
+        ids = question.order.step_ids[task, slots[np.argsort(-logits, kind="stable")]].tolist()
+        return self._named(list(dict.fromkeys([*route[:1], *ids])))
+
+    def _in_order(self, task: int, steps: Flags) -> list[str]:
+        """The names of `steps`, (S,), each after those that it needs."""
+        order, slots = self.scoring.order, np.flatnonzero(steps)
+        depths = order.graph.earlier[task, slots].sum(axis=1)
+        return self._named(order.step_ids[task, slots[np.argsort(depths, kind="stable")]].tolist())
+
+    def _alternative(self, steps: Sequence[int], confidence: float) -> RouteAlternative:
+        return RouteAlternative(self._named(steps), list(steps), confidence)
+
+    def _named(self, steps: Sequence[int]) -> list[str]:
+        return [self.knowledge.steps[step] for step in steps]

@@ -21,7 +21,7 @@ from mtid_runtime.routing.features import (
 )
 from mtid_runtime.routing.linear import Linear, NextStep
 from mtid_runtime.routing.order import Order, Progress
-from mtid_runtime.routing.search import Question, step_gains
+from mtid_runtime.routing.search import Question, normalised
 
 _SURE = 0.999
 
@@ -52,7 +52,7 @@ class Query:
     avoid: Sequence[int] = ()
     task: int | None = None
     skip: Sequence[int] = ()
-    first: int | None = None  # the route begins with this step, whatever it needs
+    first: int | None = None  # under way: `Router.answer` begins with it, unless it is left out
     prefer: Floats | None = None  # (A + 1,), at most zero: added to the first free step's logits
 
     @property
@@ -86,35 +86,23 @@ class Scoring:
         self.next_confidence = _by_mode(weights.next_confidence)
 
     def question(self, query: Query) -> Question:
-        """If no task allows the query, all its `task_scores` are minus infinity."""
+        """What order and evidence make of a query, before the graph has its say in `pose`.
+
+        If no task has the goal, or is the one asked for, all its `task_scores` are minus infinity.
+        """
         order = self.order
         start, history = order.begin(query.done)
-        avoided = np.isin(order.step_ids, query.avoid) if query.avoid else None
-        if avoided is not None:
-            start = order.excuse(start, avoided)
-
-        allowed = order.possible if avoided is None else order.possible & ~avoided
         seeing = self.step_without_history if query.done is None else self.step_with_history
-        logits = (self.step_blind if query.start is None else seeing).logits(query.start, allowed)
+        model = self.step_blind if query.start is None else seeing
+        logits = model.logits(query.start, order.possible)
 
         def advance(progress: Progress, rows: Ints, slots: Ints, depth: int) -> Progress:
-            guess = depth == 0 and query.done is None
-            progress = order.advance(progress, rows, slots, guess)
-            return order.excuse(progress, avoided) if guess and avoided is not None else progress
+            return order.advance(progress, rows, slots, guess=depth == 0 and query.done is None)
 
         tasks = self.task_logits(query, history)
-        # A task is out if every step is avoided, unless it is under way and may simply be over.
-        can_go_on = (allowed & order.is_step).any(axis=1)
-        may_be_over = start.counts.any(axis=1) & (query.goal is None and query.length is None)
-        out = ~(can_go_on | may_be_over) & (tasks > -np.inf)
-        left = 1.0
-        if out.any():
-            left = float(np.exp(np.logaddexp.reduce(tasks[~out]) - np.logaddexp.reduce(tasks)))
-            tasks[out] = -np.inf
         arrival, closing = self._bonuses(query)
         if arrival is not None and query.goal is not None:
             # The search needs bonuses of at most zero, so each task takes its best one in advance.
-            arrival = np.where(allowed, arrival, -np.inf)
             most = (arrival if closing is None else np.maximum(arrival, closing)).max(axis=1)
             tasks, most = tasks + most, np.where(most > -np.inf, most, 0)[:, None]
             arrival, closing = arrival - most, None if closing is None else closing - most
@@ -127,7 +115,7 @@ class Scoring:
             tasks -= np.logaddexp.reduce(tasks)
         named = isinstance(query.goal, int)
         ending = arrival, closing, named, approach
-        return Question(order, start, tasks, logits, advance, query.length, *ending, left)
+        return Question(order, start, tasks, logits, advance, query.length, *ending)
 
     def task_logits(self, query: Query, history: Floats) -> Floats:
         """(C,); `history` is the log probability of `done` under each task."""
@@ -146,9 +134,11 @@ class Scoring:
     def reached(self, query: Query, question: Question) -> float:
         """The probability that a goal needs no more steps."""
         goal, done = query.goal, query.done
-        if goal is None or query.length is not None or query.start is None:
+        if goal is None or query.length is not None:
             return 0.0
         if isinstance(goal, Evidence) or done is None:
+            if query.start is None:
+                return 0.0
             score = self.reached_named if isinstance(goal, int) else self.reached_seen
             return sigmoid(score(reasons_to_stop(query, question)))
         if goal not in done:
@@ -156,9 +146,14 @@ class Scoring:
         if goal == done[-1]:
             return _SURE
         # It was done earlier, so it is the goal still only if the task has it once more.
-        repeats = self.order.log_repeats(question.start)
-        again = np.exp(repeats[question.start.task, self.order.slots[:, goal]])
+        cells = question.start.task, self.order.slots[:, goal]
+        again = np.exp(self.order.log_repeats(question.start)[cells])
+        again *= done.count(goal) < self.order.graph.most[cells]
         return min(_SURE, 1 - float(np.exp(question.task_scores) @ again))
+
+    def shows_the_end(self, goal: Evidence) -> float:
+        """The probability that a seen goal is the end of the task."""
+        return sigmoid(self.closing(Stop(goal, -1)))
 
     def _bonuses(self, query: Query) -> tuple[Floats | None, Floats | None]:
         """The question's `arrival` and `closing`."""
@@ -175,7 +170,7 @@ class Scoring:
         logits[~order.is_step] = -np.inf
         if query.length:
             return logits, None
-        over = np.clip(sigmoid(self.closing(Stop(goal, -1))), 1 - _SURE, _SURE)
+        over = np.clip(self.shows_the_end(goal), 1 - _SURE, _SURE)
         places = 1 + order.is_step.sum(axis=1, keepdims=True) / 2  # at which a route may stop
         return logits + np.log((1 - over) / places), logits + np.log(over)
 
@@ -194,7 +189,7 @@ def reasons_to_stop(query: Query, question: Question) -> Stop:
     """The start may show a named goal just done, and a seen goal may show the last of `done`."""
     start, goal, done, order = query.start, query.goal, query.done, question.order
     assert start is not None and goal is not None and question.arrival is not None
-    upcoming = np.exp(step_gains(question.logits(question.start, 0), sharpen=False)[0])
+    upcoming = np.exp(normalised(question.logits(question.start, 0)))
     meant = np.exp(question.arrival) * order.frequency
     meant *= (np.exp(question.task_scores) / (meant.sum(axis=1) + 1e-300))[:, None]
     over = float(np.einsum("cs,csg,cg->", upcoming, order.over, meant))

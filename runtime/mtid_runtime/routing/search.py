@@ -4,6 +4,7 @@ A route's score is its task's, plus a gain for each step, plus bonuses for how i
 or bonus is positive, so a prefix bounds all routes that begin with it. The search extends all
 prefixes a step at a time, and drops those that cannot beat the routes found. It is exact unless
 more than `width` remain; then it keeps the best, and reports whether a dropped one could have won.
+A prefix is only extended by the steps that the task graph's rules allow it.
 """
 
 from collections.abc import Callable, Mapping
@@ -13,9 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mtid_runtime.core.arrays import Floats, Ints
+from mtid_runtime.core.limits import MAX_LENGTH
 from mtid_runtime.routing.order import END, Order, Progress
+from mtid_runtime.routing.rules import Rules, Standing
 
-MAX_LENGTH = 64
 # The likeliest route of open length is too short, since every step costs probability. Its gains
 # come from sharpened probabilities, in which the best step costs little and the others as before.
 SHARPNESS = 4.0
@@ -29,7 +31,8 @@ class Question:
 
     A route may stop at a step for its `arrival` bonus, or with the end of the task for that gain
     and the `closing` bonus of its last step (of slot 0, if it is empty). None forbids either.
-    The last steps of a route of fixed length also get their `approach` bonuses.
+    The last steps of a route of fixed length also get their `approach` bonuses. If no route
+    can arrive, one that reaches `longest` is cut there.
     """
 
     order: Order
@@ -44,6 +47,7 @@ class Question:
     approach: Mapping[int, Floats] = field(default_factory=dict)  # (C, S), by the steps to come
     tasks_left: float = 1.0  # the probability that the scene shows a task that is not ruled out
     longest: int = MAX_LENGTH
+    rules: Rules | None = None
 
 
 class Found(NamedTuple):
@@ -83,7 +87,8 @@ def search(question: Question, top: int, width: int | None = None) -> Result:
 
     order, length, ids = question.order, question.length, question.order.slots.shape[1]
     rows = np.flatnonzero(question.task_scores > -np.inf)
-    progress = question.start.take(rows)
+    progress, rules = question.start.take(rows), question.rules
+    standing = rules.start.take(rows) if rules else None
     scores, last = question.task_scores[rows], np.full(len(rows), END)
     live = _Routes(np.empty((len(rows), 0), np.intp), rows, scores, scores)
     best, dropped = _Best(top), -np.inf
@@ -91,7 +96,10 @@ def search(question: Question, top: int, width: int | None = None) -> Result:
     positions: Floats = np.zeros((length or 1, ids))
 
     for depth in range(length or question.longest + 1):
-        log_odds, gains = step_gains(question.logits(progress, depth), sharpen=length is None)
+        if depth == question.longest and question.arrival is None:
+            best.add(live)
+            break
+        log_odds, gains = next_gains(question, progress, standing, depth)
         scores, log_weights = live.score[:, None] + gains, live.log_weight[:, None] + log_odds
         if depth == 0:
             first += np.bincount(order.step_ids[rows].ravel(), np.exp(log_weights).ravel(), ids)
@@ -123,20 +131,37 @@ def search(question: Question, top: int, width: int | None = None) -> Result:
             break
         live = _extend(order, live, parents, last, scores, log_weights)
         progress = question.advance(progress, parents, last, depth)
+        if rules and standing:
+            standing = rules.advance(standing, parents, last, depth)
 
     if length is None:
         positions[0] = best.weight_by_first_step(ids)
     return Result(best.routes(), float(positions[0].sum()), positions, first, dropped <= best.floor)
 
 
-def step_gains(logits: Floats, sharpen: bool) -> tuple[Floats, Floats]:
+def next_gains(
+    question: Question, progress: Progress, standing: Standing | None, depth: int
+) -> tuple[Floats, Floats]:
     """The log probability of each slot, and what taking it adds to a route's score."""
+    logits = question.logits(progress, depth)
+    sharpness = 1.0 if question.length else SHARPNESS
+    if not (question.rules and standing):
+        log_odds = normalised(logits)
+        return log_odds, log_odds if question.length else normalised(logits, sharpness)
+    expected, allowed, useful = question.rules.weigh(logits, standing, depth)
+    never = np.float32(-np.inf)
+    return np.where(useful, normalised(expected), never), np.where(
+        useful, normalised(allowed, sharpness), never
+    )
+
+
+def normalised(logits: Floats, sharpness: float = 1.0) -> Floats:
+    """Log probabilities. With `sharpness`, they are those of sharpened logits, scaled back."""
     behind = logits - logits.max(axis=1, keepdims=True)
     ones = np.ones((logits.shape[1], 1), logits.dtype)  # a product is faster than a sum of rows
-    log_odds = behind - np.log(np.exp(behind) @ ones)
-    if not sharpen:
-        return log_odds, log_odds
-    return log_odds, behind - np.log(np.exp(SHARPNESS * behind) @ ones) / SHARPNESS
+    if sharpness == 1:
+        return np.asarray(behind - np.log(np.exp(behind) @ ones))
+    return np.asarray(behind - np.log(np.exp(sharpness * behind) @ ones) / sharpness)
 
 
 def _choose(scores: Floats, floor: float, most: int) -> tuple[Ints, Ints, float]:
