@@ -1,7 +1,6 @@
 """The checkpoint file. docs/formats.md describes its keys."""
 
 import dataclasses
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,9 @@ from mtid.torch_files import read_torch_file, write_torch_file
 from mtid_runtime.bundle.knowledge import Knowledge
 from mtid_runtime.bundle.migrations import migrate_guide
 from mtid_runtime.core.atomic import check_output, starts_with
+from mtid_runtime.core.progress import log
 from mtid_runtime.core.records import from_plain
-from mtid_runtime.errors import CheckpointError, InputError, MtidWarning
+from mtid_runtime.errors import CheckpointError, InputError
 
 FORMAT = "mtid-checkpoint"
 FORMAT_VERSION = 3
@@ -32,19 +32,21 @@ class Checkpoint:
     queries: Tensor  # (queries, 2, O): unscaled training starts and goals; none if imported
     training: dict[str, Any] | None = None  # only in the resume file
     validation: Tensor | None = None  # like `queries`, from the validation videos if there were any
+    run: str | None = None  # the same in all that one training run writes, however it is resumed
 
 
 def check_checkpoint_output(path: Path) -> None:
-    check_output(path, starts_with(FORMAT.encode(), within=1024), "a checkpoint")
+    for written in (path, previous_path(path)) if path.is_file() else (path,):
+        check_output(written, starts_with(FORMAT.encode(), within=1024), "a checkpoint")
 
 
-def warn_if_replacing(path: Path) -> None:
-    if path.exists():
-        warnings.warn(f"This will replace {path}.", MtidWarning, stacklevel=2)
+def previous_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.previous")
 
 
-def save_checkpoint(checkpoint: Checkpoint, path: str | Path) -> None:
-    check_checkpoint_output(Path(path))
+def save_checkpoint(checkpoint: Checkpoint, path: str | Path, *, keep: bool = True) -> None:
+    """With `keep`, a checkpoint that is at `path` becomes `X.pt.previous`."""
+    check_checkpoint_output(path := Path(path))
     model, guide = checkpoint.model, checkpoint.model.guide
     content = {
         "format": FORMAT,
@@ -62,7 +64,12 @@ def save_checkpoint(checkpoint: Checkpoint, path: str | Path) -> None:
         content["training"] = checkpoint.training
     if checkpoint.validation is not None:
         content["validation"] = checkpoint.validation
-    write_torch_file(content, Path(path))
+    if checkpoint.run is not None:
+        content["run"] = checkpoint.run
+    previous = previous_path(path) if keep and path.exists() else None
+    write_torch_file(content, path, previous)
+    if previous:
+        log.info("What was in %s is kept as %s.", path, previous)
 
 
 def load_checkpoint(path: str | Path) -> Checkpoint:
@@ -94,7 +101,7 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         raise CheckpointError(f"{path}: {error} Register its planner kind first.") from None
     except (KeyError, ValueError, TypeError, AttributeError, RuntimeError) as error:
         raise CheckpointError(f"{path} was altered and no longer fits together: {error}") from None
-    return Checkpoint(model, queries, content.get("training"), validation)
+    return Checkpoint(model, queries, content.get("training"), validation, content.get("run"))
 
 
 def load_model(path: str | Path, device: str | torch.device = "cpu") -> PlannerModel:

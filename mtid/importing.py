@@ -9,7 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from mtid.checkpoint import Checkpoint, check_checkpoint_output, save_checkpoint, warn_if_replacing
+from mtid.checkpoint import Checkpoint, check_checkpoint_output, save_checkpoint
 from mtid.data.catalog import Catalog
 from mtid.data.layouts import read_catalog
 from mtid.models.build import model_from_weights, model_outline
@@ -122,7 +122,6 @@ def import_checkpoint(
     """Write `out` from the authors' two files. `data` gives the task and step names only."""
     check_horizon(horizon)
     check_checkpoint_output(Path(out))
-    warn_if_replacing(Path(out))
     theirs = (_Theirs(Path(planner), "ema"), _Theirs(Path(classifier), "model"))
     config, problem = _infer(*theirs, Path(data), horizon, dict(settings or {}))
     outline = model_outline(config, problem).state_dict()

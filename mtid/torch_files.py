@@ -3,6 +3,7 @@
 import hashlib
 import pickle
 import re
+import shutil
 import warnings
 import zipfile
 from pathlib import Path
@@ -19,7 +20,8 @@ _SEAL = b"sha256:"
 _DIGEST_LENGTH = 64
 
 
-def write_torch_file(content: dict[str, Any], path: Path) -> None:
+def write_torch_file(content: dict[str, Any], path: Path, keep_as: Path | None = None) -> None:
+    """What is at `path` is copied to `keep_as` only once the new file is whole."""
     with publish(path) as draft:
         try:
             with draft.open("wb") as file:
@@ -32,6 +34,9 @@ def write_torch_file(content: dict[str, Any], path: Path) -> None:
         digest = _digest(draft, draft.stat().st_size)
         with draft.open("ab") as file:
             file.write(digest)
+        if keep_as:
+            with publish(keep_as) as kept:
+                shutil.copyfile(path, kept)
 
 
 def read_torch_file(path: Path) -> dict[str, Any]:

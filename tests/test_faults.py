@@ -86,6 +86,7 @@ def test_export(suffer, cli, tmp_path):
     earlier = snapshot(root)
     last_flush = len(earlier) + 1  # each file, then their folder
     command = ("mtid-export", "--ckpt", tmp_path / "new.pt", "--out", root, "--precision=fp32")
+    command += ("--force",)
     for fault in [("quota", 1000), ("full", 3), ("interrupt", 2), ("kill", last_flush)]:
         suffer(*fault, *command)
         assert snapshot(root) == earlier

@@ -46,7 +46,7 @@ def demo(
     _prepare(out, data)
     (notify if as_json else say)(_NOTICE)
     train(data, 3, checkpoint, preset="tiny", resume=(out / "demo.pt.resume").exists())
-    bundle = export_bundle(checkpoint)
+    bundle = export_bundle(checkpoint, force=True)
 
     dataset = load_dataset(data, 3, load_model(checkpoint).config.data, ["test"])
     test, catalog = dataset.require("test"), dataset.catalog

@@ -44,6 +44,9 @@ def export(
     ] = None,
     encoder: Annotated[str | None, typer.Option(help="The encoder's folder, if it moved.")] = None,
     engines: Annotated[bool, typer.Option(help="Build engines if TensorRT is installed.")] = True,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace a bundle that was made from other weights.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Turn a checkpoint into a verified bundle of ONNX graphs and TensorRT engines."""
@@ -58,6 +61,7 @@ def export(
         ddim_steps=None if ddim_steps is None else _parse_steps(ddim_steps),
         min_agreement=min_agreement,
         encoder=encoder,
+        force=force,
     )
     if not as_json:
         _print_bundle(bundle)

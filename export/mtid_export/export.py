@@ -9,7 +9,7 @@ import numpy as np
 
 from mtid.checkpoint import STORED_QUERIES, Checkpoint, load_checkpoint
 from mtid.models.base import DDIM_STEPS
-from mtid_export.destination import check_bundle_output
+from mtid_export.destination import check_bundle_output, weights_sha256
 from mtid_export.draft import Draft
 from mtid_export.encoder import export_encoder
 from mtid_export.fast import MIN_AGREEMENT, Wishes, write_fast
@@ -40,12 +40,14 @@ def export_bundle(
     ddim_steps: int | Literal["auto"] | None = None,
     min_agreement: float | None = None,
     encoder: str | None = None,
+    force: bool = False,
 ) -> Bundle:
     """Write `out`, by default the checkpoint's name with `.bundle`. It builds no engines.
 
     The bundle is exact, in FP32 and FP16 with ten steps, unless `precisions` or `ddim_steps` says
     otherwise. With `fast`, a search chooses whichever of those is not given, and cuts the model
-    down, as far as `min_agreement` allows.
+    down, as far as `min_agreement` allows. A bundle from other weights is replaced only with
+    `force`.
     """
     if precisions is not None and not (precisions and set(precisions) <= set(TABLE)):
         raise InputError(f"precisions must be a list from {', '.join(TABLE)}, not {precisions!r}.")
@@ -54,7 +56,8 @@ def export_bundle(
     loaded, path = load_checkpoint(checkpoint), Path(checkpoint)
     model, spec = loaded.model, loaded.model.problem.encoder
     out = path.with_suffix(".bundle") if out is None else Path(out)
-    check_bundle_output(out)
+    source = Source(path.name, sha256_of(path), version("mtid"), weights_sha256(model))
+    check_bundle_output(out, source, force)
     if encoder is not None and spec is None:
         raise InputError(f"--encoder does not apply: {path} was not trained on `mtid features`.")
     fixed_steps = None if ddim_steps == "auto" else ddim_steps
@@ -72,7 +75,6 @@ def export_bundle(
                 "--ddim-steps auto needs real queries, and this checkpoint stores none. Add --data."
             )
         exported_encoder = export_encoder(spec, encoder) if spec else None
-        source = Source(path.name, sha256_of(path), version("mtid"))
         draft, manifest = Draft(folder, model, model_graphs(model), source, exported_encoder), None
         if search:
             least = MIN_AGREEMENT if min_agreement is None else min_agreement
@@ -81,7 +83,7 @@ def export_bundle(
         if manifest is None:
             asked = (precisions or DEFAULT_PRECISIONS, ddim_steps or DDIM_STEPS, min_agreement)
             manifest = _write_exact(draft, loaded, queries, counts, *asked)
-        check_bundle_output(out)  # minutes may have passed
+        check_bundle_output(out, source, force)  # minutes may have passed
     return Bundle(out, manifest)
 
 

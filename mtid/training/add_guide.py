@@ -4,13 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
-from mtid.checkpoint import (
-    Checkpoint,
-    check_checkpoint_output,
-    load_checkpoint,
-    save_checkpoint,
-    warn_if_replacing,
-)
+from mtid.checkpoint import Checkpoint, check_checkpoint_output, load_checkpoint, save_checkpoint
 from mtid.evaluation.matching import load_for_model
 from mtid.guide.fitting import fit_guide
 from mtid.tasks.giving import given_graphs, warn_of_contradictions
@@ -40,8 +34,6 @@ def add_guide(
     check_checkpoint_output(Path(out))
     with sole_writer(Path(out)):
         loaded = load_checkpoint(checkpoint)
-        if Path(out).resolve() != Path(checkpoint).resolve():
-            warn_if_replacing(Path(out))
         model, problem = loaded.model, loaded.model.problem
         model.config = model.config.updated(settings or {})
         replaced = model.guide.knowledge if model.guide else None
@@ -52,5 +44,5 @@ def add_guide(
         if given:
             warn_of_contradictions(guide.knowledge)
         model.attach(guide, *videos_seen(dataset, model))
-        save_checkpoint(result := dataclasses.replace(loaded, training=None), out)
+        save_checkpoint(result := dataclasses.replace(loaded, training=None, run=None), out)
     return result

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mtid.checkpoint import STORED_QUERIES, Checkpoint, load_model, save_checkpoint
+from mtid.checkpoint import STORED_QUERIES, Checkpoint, load_model
 from mtid.config import Config
 from mtid.data.catalog import Catalog
 from mtid.data.dataset import Dataset, load_dataset
@@ -200,6 +200,7 @@ class _Run:
         }
 
     def restore(self, state: dict[str, Any] | None) -> None:
+        self.files.name_run(self.identity)
         if state:
             self.files.check_same_run(state, self.identity)
             self.metrics = state["metrics"]
@@ -235,7 +236,7 @@ class _Run:
 
     def finish(self) -> TrainingSummary:
         if self.process.leads:
-            save_checkpoint(self._checkpoint(), self.files.checkpoint)
+            self.files.finish(self._checkpoint())
         return TrainingSummary(
             checkpoint=str(self.files.checkpoint),
             metrics_log=str(self.files.metrics),

@@ -178,14 +178,10 @@ def test_a_guide_needs_the_models_own_steps(first, tmp_path):
     assert not (tmp_path / "m.pt").exists()
 
 
-def test_a_guide_says_when_it_replaces_another_checkpoint(cli, trained, recordings, tmp_path):
-    def said(checkpoint):
-        flags = ("--ckpt", checkpoint, "--data", recordings, "--out", tmp_path / "m.pt")
-        return cli("mtid", "guide", *flags).err
-
-    assert "will replace" not in said(trained)
-    assert f"will replace {tmp_path / 'm.pt'}" in said(trained)
-    assert "will replace" not in said(tmp_path / "m.pt")
+def test_a_guide_keeps_the_checkpoint_that_it_replaces(cli, first, tmp_path):
+    out = copy_of(first, tmp_path)
+    said = cli("mtid", "guide", "--ckpt", out, "--data", first.parent, "--out", out).err
+    assert "kept as" in said and (tmp_path / "m.pt.previous").read_bytes() == first.read_bytes()
 
 
 @pytest.mark.parametrize(("video", "seen"), [("a", True), ("c", False)])

@@ -119,9 +119,10 @@ def test_133_steps_are_recognised(cli, shared, tmp_path):
     assert len(load_model(tmp_path / "m.pt").problem.steps) == 133
 
 
-def test_an_import_does_not_replace_a_checkpoint_silently(cli, crosstask, tmp_path):
+def test_an_import_keeps_the_checkpoint_that_it_replaces(cli, crosstask, tmp_path):
     miniatures.save_as_authors(tmp_path, *miniatures.authors_weights("pdpp", 2, 5, 24), "")
-    assert "will replace" not in run_import(cli, tmp_path, crosstask, 3).err
-    assert f"will replace {tmp_path / 'm.pt'}" in run_import(cli, tmp_path, crosstask, 3).err
+    assert "kept as" not in run_import(cli, tmp_path, crosstask, 4).err
+    assert "kept as" in run_import(cli, tmp_path, crosstask, 3).err
+    assert load_model(tmp_path / "m.pt.previous").problem.horizon == 4
     with sole_writer(tmp_path / "m.pt"):
         assert run_import(cli, tmp_path, crosstask, 3).refused("Another run is writing")

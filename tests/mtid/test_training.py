@@ -22,7 +22,7 @@ from mtid.training.batches import shifted_windows
 from mtid.training.processes import Process
 from mtid.training.stage import Stage, learning_rate
 from mtid.training.trainer import train
-from mtid_runtime.errors import MtidWarning, TrainingError
+from mtid_runtime.errors import OutputError, TrainingError
 from tests.factories import QUICK_TRAINING, copy_of, labels, set_flags, snapshot, write_dataset
 
 pytestmark = pytest.mark.usefixtures("without_a_guide")
@@ -114,16 +114,31 @@ def test_a_run_of_the_first_release_resumes_with_its_own_settings(tmp_path):
     assert load_model(summary.checkpoint).config.data.shift == 0
 
 
-@pytest.mark.filterwarnings("error:Starting afresh")
-def test_starting_afresh_says_first_what_it_will_replace(recordings, tmp_path):
-    out = tmp_path / "m.pt"
-    train(recordings, 3, out, model="skip-plan", settings=QUICK_TRAINING, train_steps=1)
-    for message in (r"m\.pt\.resume and .*m\.pt\. .* add --resume", r"replace [^ ]*m\.pt\.$"):
-        before = snapshot(tmp_path)
-        with pytest.raises(MtidWarning, match=message):
-            train(recordings, 3, out, model="guide")
-        assert snapshot(tmp_path) == before
-        (tmp_path / "m.pt.resume").unlink(missing_ok=True)
+def test_the_checkpoint_that_a_run_found_is_kept_through_all_its_saves(recordings, tmp_path):
+    out, previous = tmp_path / "m.pt", tmp_path / "m.pt.previous"
+    quick(recordings, out, 1)
+    first = out.read_bytes()
+    assert not previous.exists()
+    for steps, resume in ((2, False), (4, True)):
+        quick(recordings, out, steps, {"run.save_every": 1}, resume=resume)
+        assert previous.read_bytes() == first != out.read_bytes()
+    second = out.read_bytes()
+    quick(recordings, out, 1)
+    assert previous.read_bytes() == second and not (tmp_path / "m.pt.resume.previous").exists()
+
+    previous.write_text("notes")
+    before = snapshot(tmp_path)
+    with pytest.raises(OutputError, match=r"m\.pt\.previous exists and is not a checkpoint"):
+        quick(recordings, out, 1)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_stopped_run_is_kept_when_another_starts_afresh(recordings, tmp_path):
+    quick(recordings, tmp_path / "m.pt", 1)
+    (tmp_path / "m.pt").unlink()
+    stopped = (tmp_path / "m.pt.resume").read_bytes()
+    quick(recordings, tmp_path / "m.pt", 3, {"run.save_every": 1})
+    assert (tmp_path / "m.pt.resume.previous").read_bytes() == stopped
 
 
 def test_a_second_writer_is_refused_and_the_first_finishes(cli, recordings, tmp_path, monkeypatch):
@@ -233,10 +248,7 @@ def test_divergence_stops_training_and_keeps_the_last_good_checkpoint(recordings
     earlier = (tmp_path / "m.pt").read_bytes()
     reckless = {"train.learning_rate": 1e9, "train.warmup": 10**6, "run.save_every": 1}
     reckless["train_classifier.steps"] = 1
-    with (
-        pytest.raises(TrainingError, match=r"diverged.*m\.pt\.resume"),
-        pytest.warns(match="afresh"),
-    ):
+    with pytest.raises(TrainingError, match=r"diverged.*m\.pt\.resume"):
         quick(recordings, tmp_path / "m.pt", 30, reckless)
     assert (tmp_path / "m.pt").read_bytes() == earlier
     assert all(

@@ -200,7 +200,8 @@ def _export(job: Job) -> Outcome:
     from mtid_export.verification import describe
 
     checkpoint = job.checkpoint()
-    verified = export_bundle(checkpoint, job.folder / "model.bundle").manifest.verification
+    bundle = export_bundle(checkpoint, job.folder / "model.bundle", force=True)
+    verified = bundle.manifest.verification
     findings = {str(precision): dataclasses.asdict(each) for precision, each in verified.items()}
     summary = f"{describe('fp16', verified['fp16'])}."
     return Outcome("passed", summary, {"trained_on": checkpoint.stem, **findings})

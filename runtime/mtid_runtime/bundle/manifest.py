@@ -103,6 +103,7 @@ class Source(Record):
     checkpoint: str
     sha256: str
     mtid_version: str
+    weights_sha256: str | None = None  # of the planner and the guide; not in formats 1 and 2
 
 
 @dataclass(frozen=True)
