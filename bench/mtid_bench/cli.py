@@ -174,6 +174,21 @@ def journal(
 
 
 @app.command()
+def reading(
+    seconds: Annotated[int, typer.Option(min=30, max=600, help="The shorter length.")] = 30,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time and peak memory of reading LeRobot datasets and bags, at 1 and 10 times a length."""
+    from mtid_bench.reading import measure_reading, reading_table
+
+    readings = measure_reading(seconds)
+    if as_json:
+        print_json([dataclasses.asdict(each) for each in readings])
+    else:
+        print_table(*reading_table(readings), left=(0, 1))
+
+
+@app.command()
 def gpu_check(
     out: Annotated[Path, typer.Option(help="The report to write.")] = Path("gpu-check.json"),
     as_json: JsonFlag = False,

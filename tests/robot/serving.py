@@ -44,7 +44,7 @@ def refused(reply, status, *words):
 
 
 def film(client, stretch, **query):
-    for frame, seconds in stretch:
+    for frame, seconds in stretch[::2]:
         address = query | {"timestamp": seconds}
         sent = client.post("/frames", params=address, content=picture_file(frame))
     return sent.json()

@@ -252,6 +252,19 @@ def test_a_run_becomes_a_recording(recorded, planner, tmp_path, cli):
         convert_journal(recorded, tmp_path / "new", Options(tier="steps"))
 
 
+def test_a_stored_journal_opens_whole(tmp_path):
+    folder = shutil.copytree(STORED / "journal-1", tmp_path / "journal")
+    with Planner.load(STORED / "format-2/model.bundle", "onnxruntime", threads=1) as planner:
+        steps = planner.router.knowledge.steps
+        assert replay(folder, planner).answers == 4
+        convert_journal(folder, tmp_path / "data", Options())
+        with Session(planner, journal=folder, name="arm") as session:
+            session.mark_done(steps[0], id=0)
+            assert (session.progress.done, session.progress.skip) == (steps[:4], steps[4:5])
+    labels = (tmp_path / "data/steps.csv").read_text("utf-8-sig").splitlines()
+    assert [row[2] for row in csv.reader(labels[1:])] == list(steps[:4])
+
+
 def test_a_journal_without_features_is_no_dataset(planner, tmp_path):
     with Session(planner, journal=tmp_path / "journal") as session:
         session.mark_done(STEPS[0])

@@ -12,8 +12,9 @@ from tests.robot.blocks import STEPS, TASK, stretches
 class Robot:
     """Its camera shows each step as it is carried out."""
 
-    def __init__(self):
+    def __init__(self, fails=None, bgr=False):
         self.done, self.deliver = [], lambda frame, seconds: None
+        self.fails, self.bgr = fails, bgr
 
     def on_frame(self, deliver):
         self.deliver = deliver
@@ -21,9 +22,12 @@ class Robot:
 
     def show(self):
         for frame, seconds in stretches()[len(self.done)]:
-            self.deliver(frame, seconds)
+            self.deliver(frame[..., ::-1] if self.bgr else frame, seconds)
 
     def carry_out(self, step):
+        if step == self.fails:
+            self.fails = None  # so a loop that tried again would be found out
+            return False
         self.done.append(step)
         self.show()
         return True
@@ -46,8 +50,11 @@ def run(program, bundle, **names):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/routes.md", "docs/robot.md"])
-def test_the_loop_carries_out_the_task(page, blocks_bundle, planner):
-    robot = Robot()
+@pytest.mark.parametrize("failing", [None, 1])
+def test_the_loop_carries_out_the_task_or_stops_where_it_is_blocked(
+    page, failing, blocks_bundle, planner
+):
+    robot = Robot(failing and STEPS[failing], bgr=page == "docs/robot.md")
 
     def look():
         return planner.vision.frames(*zip(*stretches()[len(robot.done)], strict=True))
@@ -56,11 +63,13 @@ def test_the_loop_carries_out_the_task(page, blocks_bundle, planner):
     names = run(
         loop, blocks_bundle, robot=robot, camera=robot, look=look, carry_out=robot.carry_out
     )
-    assert robot.done == STEPS and names["route"].finished
+    assert robot.done == STEPS[:failing] and names["route"].finished == (failing is None)
+    assert set(names["route"].blocked) == set(STEPS[len(robot.done) :])
 
 
 def test_the_rolling_buffer_gives_a_plan(blocks_bundle, planner, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Image.fromarray(stretches()[-1][-1][0]).save("done.jpg")
-    _, example = programs(ROOT / "docs/robot.md")
-    assert run(example, blocks_bundle, planner=planner, camera=Robot())["plan"].steps == STEPS
+    (example,) = programs(ROOT / "docs/camera.md")
+    names = run(example, blocks_bundle, planner=planner, camera=Robot(bgr=True))
+    assert names["plan"].steps == STEPS

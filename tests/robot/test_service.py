@@ -28,7 +28,7 @@ from schemathesis.specs.openapi.checks import response_schema_conformance
 from mtid_runtime import Planner
 from mtid_runtime.errors import BackendError
 from mtid_runtime.report import as_json
-from mtid_runtime.robot.service import gate, routes
+from mtid_runtime.robot.service import gate, parsing
 from mtid_runtime.robot.service.server import read_token
 from mtid_runtime.routing.query import RouteQuery, Run
 from tests.robot.blocks import STEPS, TASK, picture_file, running, stretches
@@ -214,8 +214,12 @@ def test_sizes_past_the_limits_are_refused_at_once(client, monkeypatch):
         assert connection.recv(12) == b"HTTP/1.1 400"
     large = picture_file(np.zeros((3200, 3200), np.uint8))
     assert refused(client.post("/frames?timestamp=1", content=large), 422, "10 million")
-    monkeypatch.setattr(routes, "MAX_PICTURE_PIXELS", 1000)
+    monkeypatch.setattr(parsing, "MAX_WHOLE_PIXELS", 1000)
     assert refused(client.post("/route", json={"start": picture(plain(0))}), 422, "64 × 48")
+    jpeg = {"start": picture(plain(0), "JPEG")}
+    assert client.post("/route", json=jpeg).is_success
+    monkeypatch.setattr(parsing, "MAX_PICTURE_PIXELS", 1000)
+    assert refused(client.post("/route", json=jpeg), 422, "64 × 48")
     monkeypatch.setattr(gate, "MAX_BODY_BYTES", 100)
     assert refused(client.post("/route", content=iter([b" " * 60] * 2), headers=JSON), 413)
     monkeypatch.setattr(gate, "BODY_SECONDS", 0.05)

@@ -127,9 +127,7 @@ class RunState:
         if self.follower is None:
             assert start is not None
             return router.route(start, query)
-        followed = self.follower.route(
-            run.goal, length=length, avoid=run.avoid, skip=run.skip, top=top
-        )
+        followed = self.follower.answer(query)
         if start is None:
             return followed
         belief = self.follower.belief

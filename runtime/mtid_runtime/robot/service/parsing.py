@@ -3,20 +3,30 @@
 Python's objects can take forty times the space of their JSON, so a large body is counted first.
 """
 
+import base64
 import codecs
+import io
+import string
+from contextlib import suppress
 from typing import TypeVar, cast
 
+from PIL import Image
 from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 
+from mtid_runtime.core.arrays import Pixels
 from mtid_runtime.core.records import KeysError, field_schemas, from_plain
 from mtid_runtime.errors import InputError
+from mtid_runtime.vision.pictures import decode_picture
 
-MAX_VALUES = 750_000
+MAX_VALUES = 500_000
 MAX_PARTS = 100_000  # lists, objects, keys and names
 MAX_WIDE_BYTES = 2 * 2**20  # of text beyond ASCII, which takes up to four bytes a character
+MAX_PICTURE_PIXELS = 64_000_000  # in an ordinary JPEG, which can be decoded at a smaller size
+MAX_WHOLE_PIXELS = 25_000_000  # in a PNG or a progressive JPEG, which cannot
 
 _MAX_KEYS = 32
+_NO_SPACES = str.maketrans("", "", string.whitespace)
 
 T = TypeVar("T")
 
@@ -38,6 +48,25 @@ def read_request(record: type[T], body: bytes) -> T:
         raise InputError(f"{error}.") from None
 
 
+def read_base64_picture(text: str, name: str, size: int) -> Pixels:
+    """`size` is what the encoder will scale it to."""
+    try:
+        content = base64.b64decode(text.translate(_NO_SPACES), validate=True)
+    except ValueError:
+        raise InputError(
+            f"{name} must be a JPEG or PNG file's bytes in base64. The service reads no path or "
+            "URL."
+        ) from None
+    limit = MAX_WHOLE_PIXELS
+    with (
+        suppress(OSError, ValueError, Image.DecompressionBombError),  # decoding will say why
+        Image.open(io.BytesIO(content), formats=["JPEG"]) as jpeg,
+    ):
+        if not jpeg.info.get("progressive"):
+            limit = MAX_PICTURE_PIXELS
+    return decode_picture(content, name, size, limit)
+
+
 def few_keys(value: object) -> object:
     """Each unknown key would cost an error record of its own, with a copy of the key."""
     if isinstance(value, dict) and len(value) > _MAX_KEYS:
@@ -52,9 +81,12 @@ def _check_counts(body: bytes) -> None:
     parts = "lists, objects, keys and names"
     _check(texts := plain.count(b'"') // 2, MAX_PARTS, parts)
     pieces = plain.split(b'"')
-    structure = b"".join(pieces[::2])
-    _check(texts + structure.count(b"[") + structure.count(b"{"), MAX_PARTS, parts)
-    _check(structure.count(b",") + 1, MAX_VALUES, "values")
+
+    def count(mark: bytes) -> int:
+        return sum(piece.count(mark) for piece in pieces[::2])
+
+    _check(texts + count(b"[") + count(b"{"), MAX_PARTS, parts)
+    _check(count(b",") + 1, MAX_VALUES, "values")
     wide = sum(len(text) for text in pieces[1::2] if _is_wide(text))
     _check(wide, MAX_WIDE_BYTES, "bytes of text that is not ASCII")
 

@@ -1,10 +1,8 @@
 """The service's routes."""
 
 import asyncio
-import base64
 import inspect
 import math
-import string
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -33,9 +31,8 @@ from mtid_runtime.errors import (
 from mtid_runtime.report import as_json
 from mtid_runtime.robot.service.gate import BODY, FRAMES_PATH, Gate, reply
 from mtid_runtime.robot.service.metrics import Metered, Metrics
-from mtid_runtime.robot.service.parsing import read_request
+from mtid_runtime.robot.service.parsing import read_base64_picture, read_request
 from mtid_runtime.robot.service.schemas import (
-    MAX_PICTURE_PIXELS,
     CameraState,
     Ended,
     Health,
@@ -56,7 +53,6 @@ from mtid_runtime.robot.service.schemas import (
 from mtid_runtime.robot.service.sessions import SessionLimitError, Sessions
 from mtid_runtime.robot.session import DEFAULT_NAME, Session, check_name
 from mtid_runtime.routing.route import Route
-from mtid_runtime.vision.pictures import decode_picture
 
 T = TypeVar("T")
 Name = Annotated[str, Query(description="Keeps one robot's run and camera apart from another's.")]
@@ -72,7 +68,6 @@ _STATUS = {
     SessionLimitError: 429,
     JournalError: 507,
 }
-_NO_SPACES = str.maketrans("", "", string.whitespace)
 _THREADS = {"plans": 1, "routes": 1, "pictures": 1, "frames": 1, "changes": 4}
 _FILE = {"schema": {"type": "string", "format": "binary"}}
 _FRAME_BODY = {"required": True, "content": {"image/jpeg": _FILE, "image/png": _FILE}}
@@ -324,15 +319,8 @@ class _Service:
     def _encoded(self, picture: Picture, name: str) -> Floats:
         vision, encoder = self._planner.vision, self._manifest.encoder
         assert encoder is not None  # or `vision` would have said so
-        try:
-            content = base64.b64decode(picture.picture.translate(_NO_SPACES), validate=True)
-        except ValueError:
-            raise InputError(
-                f"{name}.picture must be a JPEG or PNG file's bytes in base64. The service reads "
-                "no path or URL."
-            ) from None
-        size, limit = encoder.preprocessing.size, MAX_PICTURE_PIXELS
-        return vision.picture(decode_picture(content, f"{name}.picture", size, limit))
+        size = encoder.preprocessing.size
+        return vision.picture(read_base64_picture(picture.picture, f"{name}.picture", size))
 
     async def _on(self, kind: str, work: Callable[..., T], *arguments: object) -> T:
         return await asyncio.wrap_future(self._threads[kind].submit(work, *arguments))

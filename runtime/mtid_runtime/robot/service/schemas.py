@@ -15,7 +15,6 @@ from mtid_runtime.routing.query import MAX_NAMES, RouteQuery
 from mtid_runtime.routing.route import Route
 
 MAX_SAMPLES = 1_000
-MAX_PICTURE_PIXELS = 64_000_000
 
 T = TypeVar("T")
 
