@@ -53,7 +53,7 @@ class Catalog:
 
     A `published` benchmark pads a video with fewer steps than the horizon; other datasets skip it.
     `other_numberings` maps a number of steps to the settings that give it. `doubts` says what
-    looks wrong in the videos that have been read.
+    looks wrong in the labels.
     """
 
     kind: DatasetKind
@@ -68,6 +68,12 @@ class Catalog:
     split_source: str = "split from its lists"
     other_numberings: Mapping[int, Mapping[str, object]] = field(default_factory=dict)
     doubts: Callable[[], list[MtidWarning]] = list
+    mismatch: Callable[[], str | None] = lambda: None
+
+    def check_fit(self) -> None:
+        """Refuse features, of the videos that have been read, that do not fit their labels."""
+        if mismatch := self.mismatch():
+            raise DataError(f"{self.root}: {mismatch}")
 
     def check_trainable(self) -> None:
         """Refuse more names than a model can be trained for. Such a dataset can still be read."""

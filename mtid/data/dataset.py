@@ -13,7 +13,6 @@ from mtid.config import DataConfig, WindowSetting, default_window
 from mtid.data.catalog import Catalog, Skipped, Step, UnusableVideo, Video, set_aside
 from mtid.data.copies import fingerprint, group_copies, sketch
 from mtid.data.layouts import DataSource, read_catalog
-from mtid.data.plausibility import TransposedWarning
 from mtid.data.windows import WindowCollector, Windows, cut_windows
 from mtid.labels.reader import Split
 from mtid_runtime.core.arrays import Floats, Ints
@@ -198,6 +197,7 @@ def read_windows(
                 sketches[key] = sketch(features)
                 np.add.at(counts, [step.id for step in steps], 1)
             advance()
+    catalog.check_fit()
     if not widths:
         causes = "".join(f"\n{doubt}" for doubt in catalog.doubts())
         raise DataError(
@@ -268,8 +268,7 @@ def _usable_steps(catalog: Catalog, steps: list[Step], horizon: int) -> list[Ste
 def _check_one_width(catalog: Catalog, widths: dict[int, str]) -> None:
     if len(widths) > 1:
         found = " and ".join(f"{width} wide for {name}" for width, name in widths.items())
-        causes = [doubt for doubt in catalog.doubts() if isinstance(doubt, TransposedWarning)]
-        advice = causes[0] if causes else "Use one encoder for all videos."
+        advice = catalog.mismatch() or "Use one encoder for all videos."
         raise DataError(f"{catalog.root}: features are {found}. {advice}")
 
 

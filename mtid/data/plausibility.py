@@ -2,51 +2,64 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import get_args
 
 import numpy as np
 
+from mtid.data.catalog import Step, UnusableVideo
+from mtid.labels.reader import Split
 from mtid_runtime.core.arrays import Array
-from mtid_runtime.errors import MtidWarning
 
 _FRAME_RATES = (10, 12, 15, 20, 24, 25, 30, 50, 60, 120)
 _ROW_RATES = (0.25, 0.5, 1, 2, 3, 4, 5, 6, 7.5, 8, *_FRAME_RATES)
 # In a usual video, the last step ends at this share of its length.
 _LEAST_COVERAGE, _MOST_COVERAGE = 0.6, 1.1
 _OVERSHOOT_SECONDS = 3
-
-
-class TransposedWarning(MtidWarning):
-    """Features that look like width × time."""
+_BRIEF_SECONDS = 5  # for the longest step of a video, where the times may be minutes
+_LEAST_OF_A_SPLIT, _LEAST_FOR_A_SHARE = 3, 5  # videos
 
 
 @dataclass(frozen=True)
 class _Video:
     name: str
+    split: Split | None
     rows: int
     width: int
     end: float
+    longest_step: float
     roughness: float
 
 
 class FeatureFit:
-    """Compares the shape of each video's features with the time at which its steps end."""
+    """Compares the shape of each video's features with the times of its steps.
 
-    def __init__(self, fps: float) -> None:
-        self._fps = fps
+    Labels that stop early are a sign of a wrong rate, unless they `may_stop_early`: the dataset
+    says that they do, or its rate is beyond doubt.
+    """
+
+    def __init__(self, fps: float, may_stop_early: bool) -> None:
+        self._fps, self._may_stop_early = fps, may_stop_early
         self._videos: dict[str, _Video] = {}
 
-    def add(self, video: str, rows: Array, end: float) -> None:
+    def add(self, video: str, split: Split | None, rows: Array, steps: list[Step]) -> None:
+        """Raise UnusableVideo for steps that end long after the rows. They still count here."""
+        end, longest = max(step.end for step in steps), max(s.end - s.start for s in steps)
         if end > 0:
-            self._videos[video] = _Video(video, len(rows), rows.shape[1], end, _roughness(rows))
+            shape = len(rows), rows.shape[1]
+            self._videos[video] = own = _Video(video, split, *shape, end, longest, _roughness(rows))
+            if self._overshoots(own):
+                seconds = len(rows) / self._fps
+                raise UnusableVideo(f"features end at {seconds:.0f} s, but steps at {end:g} s")
 
-    def doubts(self) -> list[MtidWarning]:
-        videos = list(self._videos.values())
-        if not videos:
-            return []
-        doubt = self._transposed(videos) or self._wrong_rate(videos) or self._overshot(videos)
-        return [doubt] if doubt else []
+    def mismatch(self) -> str | None:
+        """What shows that the videos read so far do not belong with their labels."""
+        if not (videos := list(self._videos.values())):
+            return None
+        splits = [[video for video in videos if video.split == split] for split in get_args(Split)]
+        parts = [videos, *(part for part in splits if len(part) >= _LEAST_OF_A_SPLIT)]
+        return self._transposed(videos) or next(filter(None, map(self._wrong_rate, parts)), None)
 
-    def _transposed(self, videos: list[_Video]) -> MtidWarning | None:
+    def _transposed(self, videos: list[_Video]) -> str | None:
         widths = Counter(video.width for video in videos)
         if len({video.rows for video in videos}) == 1:
             odd = videos if self._time_runs_across(videos, len(widths)) else []
@@ -57,7 +70,7 @@ class FeatureFit:
                 odd = videos[:1]
         if not odd:
             return None
-        return TransposedWarning(
+        return (
             f"The features look transposed, as width × time ({_some(odd)}, of shape "
             f"{odd[0].rows} × {odd[0].width}). Save them as time × width, or give MS-TCN folders "
             "to `mtid convert`."
@@ -72,24 +85,48 @@ class FeatureFit:
         if roughness < 0.8 or across > _MOST_COVERAGE:
             return bool(widths > 1 and roughness > 1.25)
         fits_only_across = across >= _LEAST_COVERAGE and not 0.75 <= down <= _MOST_COVERAGE
+        fits_only_across &= not self._may_stop_early
         return bool(fits_only_across or (across > 0.25 and (roughness > 1.25 or widths > 1)))
 
-    def _wrong_rate(self, videos: list[_Video]) -> MtidWarning | None:
-        shares = [video.end * self._fps / video.rows for video in videos]
+    def _wrong_rate(self, videos: list[_Video]) -> str | None:
+        shares = np.array([video.end * self._fps / video.rows for video in videos])
         # Labels may stop early, so the videos that they cover best say the most.
         share = float(np.quantile(shares, 0.75))
-        if share >= _LEAST_COVERAGE and np.median(shares) <= _MOST_COVERAGE:
+        example, way_out = videos[np.abs(shares - share).argmin()], ""
+        if np.median(shares) > _MOST_COVERAGE and self._overshoots(example):
+            problem = "end long after most videos"
+        elif share < 2 / 60 and 0 < np.median([v.longest_step for v in videos]) < _BRIEF_SECONDS:
+            problem = "cover little of most videos, and are very brief"
+        elif self._may_stop_early or not (share < _LEAST_COVERAGE or self._keep_a_share(videos)):
             return None
-        example = min(zip(shares, videos, strict=True), key=lambda pair: abs(pair[0] - share))[1]
-        if share > 1 and not self._overshoots(example):
-            return None
-        problem = "end long after" if share > 1 else "cover little of"
-        causes = ", or ".join(self._causes(share))
-        return MtidWarning(
-            f"Steps {problem} most videos ({self._times(example)}). Probably {causes}. Times must "
-            "be in seconds, and fps in dataset.json gives the rows a second; `mtid convert` takes "
-            "--unit, --fps and --feature-fps."
+        else:
+            problem = (
+                "cover little of most videos"
+                if share < _LEAST_COVERAGE
+                else f"stop at {share:.0%} of each video, whatever its length"
+            )
+            way_out = (
+                " If the labels really stop so early, say so in dataset.json, beside features/: "
+                f'{{"fps": {self._fps:g}, "partly_labelled": true}}'
+            )
+        if len(videos) < len(self._videos):
+            problem += f" in the {example.split} split"
+        return (
+            f"Steps {problem} ({self._times(example)}). Probably "
+            f"{', or '.join(self._causes(share))}. Times must be in seconds, and fps in "
+            "dataset.json gives the rows a second; `mtid convert` takes --unit, --fps and "
+            f"--feature-fps.{way_out}"
         )
+
+    def _keep_a_share(self, videos: list[_Video]) -> bool:
+        """Whether what follows the last step is in proportion to the video, as at 25 for 30."""
+        lengths = np.array([video.rows / self._fps for video in videos])
+        tails = lengths - [video.end for video in videos]
+        share = np.median(tails / lengths)
+        usual, proportional = np.median(tails), share * lengths
+        off_usual, off_share = (np.abs(tails - guess).mean() for guess in (usual, proportional))
+        is_clear = len(videos) >= _LEAST_FOR_A_SHARE and off_usual > max(1, 4 * off_share)
+        return bool(is_clear and share > 1 - 1 / _MOST_COVERAGE)
 
     def _causes(self, share: float) -> list[str]:
         """What would make steps end at this share of the features' length."""
@@ -98,7 +135,8 @@ class FeatureFit:
         causes = []
         if share > 1 and (frames := _nearest(share, (*_FRAME_RATES, self._fps))):
             causes.append(f"the times are in frames, about {frames:g} a second")
-        rate = _nearest(self._fps / share, _ROW_RATES) or float(f"{self._fps / share:.2g}")
+        rate = _nearest(self._fps / share, _ROW_RATES)
+        rate = (rate != self._fps and rate) or float(f"{self._fps / share:.2g}")
         if rate >= 0.5 or not causes:
             causes.append(f"the features have about {rate:g} rows a second, not {self._fps:g}")
         if _nearest(share, (60,)):
@@ -106,14 +144,6 @@ class FeatureFit:
         if _nearest(1 / share, (60,)):
             causes.append("the times are in minutes")
         return causes
-
-    def _overshot(self, videos: list[_Video]) -> MtidWarning | None:
-        if not (odd := [video for video in videos if self._overshoots(video)]):
-            return None
-        return MtidWarning(
-            f"Steps end long after their features in {len(odd)} of {len(videos)} videos "
-            f"({self._times(odd[0])}). Check their times, and that the features are complete."
-        )
 
     def _overshoots(self, video: _Video) -> bool:
         seconds = video.rows / self._fps

@@ -17,7 +17,7 @@ from mtid.data.plausibility import FeatureFit
 from mtid.labels.checks import check_video, label_doubts, number_names
 from mtid.labels.folders import entries_named
 from mtid.labels.names import loose_name
-from mtid.labels.reader import MAX_FPS, MIN_FPS, ONLY_TASK, Options, Row, warn
+from mtid.labels.reader import MAX_FPS, MIN_FPS, ONLY_TASK, Options, Row, Split, warn
 from mtid.labels.steps_csv import read_steps
 from mtid.text_files import read_json
 from mtid_runtime.bundle.encoder import EncoderSpec
@@ -37,6 +37,8 @@ class Description(Record):
     encoder: EncoderSpec | None = None
     aspects: dict[str, tuple[Annotated[float, Field(gt=0)], ...]] = field(default_factory=dict)
     """Each video's width over its height, by its name under features/."""
+    partly_labelled: bool = False
+    """The labels stop long before the videos do, which is otherwise a sign of a wrong rate."""
 
 
 def steps_files(root: Path) -> list[Path]:
@@ -70,8 +72,12 @@ def read_recordings(root: Path) -> Catalog:
         labels = read_steps(path, Options())
         if not labels.rows:
             continue
-        if others := ", ".join(other.name for other in files[position:]):
-            warn(f"The steps come from {path}, not {others}.")
+        for other in files[position:]:
+            if _content(read_steps(other, Options()).rows) not in (set(), _content(labels.rows)):
+                raise DataError(
+                    f"{path} and {other.name} hold different steps. Move away the one that is "
+                    "out of date."
+                )
         features = FeatureFolder(features_path(root))
         # `mtid features` may have extracted more videos after it wrote the template.
         unfilled = [*labels.unfilled, *(features.named if description.encoder else ())]
@@ -80,6 +86,11 @@ def read_recordings(root: Path) -> Catalog:
     raise DataError(
         f"{files[0]} has no steps. Add a row for each step, such as: clip1,Make tea,boil water,0,12"
     )
+
+
+def _content(rows: list[Row]) -> set[tuple[object, ...]]:
+    """To a tenth of a second, since a spreadsheet saves times as it shows them."""
+    return {(r.video, r.task, r.step, round(r.start, 1), round(r.end, 1), r.split) for r in rows}
 
 
 def catalog_of(
@@ -97,13 +108,14 @@ def catalog_of(
     for row in rows:
         by_video[features.video_name(row.video)].append(row)
     empty = {features.video_name(name) for name in unfilled} - set(by_video)
-    files, fit = features.match(by_video), FeatureFit(description.fps)
+    files, extracted = features.match(by_video), bool(description.encoder) and description.fps == 1
+    fit = FeatureFit(description.fps, description.partly_labelled or extracted)
 
-    def read(name: str, annotation: list[Step]) -> tuple[Floats, list[Step]]:
+    def read(name: str, split: Split | None, annotation: list[Step]) -> tuple[Floats, list[Step]]:
         if (file := files.get(name)) is None:
             raise UnusableVideo(features.why_missing(name))
         stored = features.read(file)
-        fit.add(name, stored, max(step.end for step in annotation))
+        fit.add(name, split, stored, annotation)
         seconds = as_seconds(stored, file, description.fps)
         if len(stored) > 1 and (stored == stored[0]).all():
             raise UnusableVideo(f"{file.name} is {'constant' if stored[0].any() else 'all zero'}")
@@ -123,7 +135,8 @@ def catalog_of(
         annotation.sort(key=lambda step: (step.start, step.end, step.id))
         by_model = sum(row.is_model_labelled for row in own)
         task, aspects = tasks[own[0].task], aspects_of(files.get(name))
-        videos.append(Video(name, task, split, partial(read, name, annotation), by_model, aspects))
+        reader = partial(read, name, split, annotation)
+        videos.append(Video(name, task, split, reader, by_model, aspects))
     respelt = {loose_name(name) for name in files if name not in features.named}
     unlabelled = sorted(name for name in empty if loose_name(name) not in respelt)
     slips = cache(partial(label_doubts, by_video.values()))  # after any limit is checked
@@ -138,7 +151,8 @@ def catalog_of(
         description.encoder,
         published=False,
         split_source="split as given",
-        doubts=lambda: fit.doubts() + slips(),
+        doubts=slips,
+        mismatch=fit.mismatch,
     )
 
 

@@ -1,6 +1,7 @@
 """Read a dataset as a trained model sees it, and check that its test videos are new to it."""
 
 import warnings
+from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from mtid.config import DataConfig, WindowSetting
 from mtid.data.dataset import Dataset, load_dataset
 from mtid.data.layouts import DataSource
 from mtid.labels.reader import Split
+from mtid.labels.spellings import name_key
 from mtid.models.base import UNRECORDED, PlannerModel
 from mtid.problem import Problem
 from mtid_runtime.core.arrays import Ints
@@ -106,6 +108,9 @@ def _ids(data: str | Path, kind: str, found: Sequence[str], known: Sequence[str]
     if found == known:  # the benchmarks' names need not be unique
         return np.arange(len(known))
     ids = {name: index for index, name in reversed(list(enumerate(known)))}
+    spellings = Counter(map(name_key, known))
+    respelt = {name_key(name): ids[name] for name in known if spellings[name_key(name)] == 1}
+    ids = {name: respelt[name_key(name)] for name in found if name_key(name) in respelt} | ids
     if unknown := [name for name in found if name not in ids]:
         raise DataError(
             f"{data} has {kind}s that the model does not know: {_some(unknown)}. Use its own "

@@ -9,6 +9,7 @@ import torch
 
 from mtid.config import StageConfig
 from mtid.data.dataset import Dataset
+from mtid.labels.spellings import name_key
 from mtid.models.base import UNRECORDED, PlannerModel
 from mtid.models.build import model_outline
 from mtid_runtime.core.arrays import Floats
@@ -101,9 +102,13 @@ def inherit(model: PlannerModel, earlier: PlannerModel) -> Inheritance:
             target[shared] = source[[rows[ours[row]] for row in shared]]
             kept += target[shared].numel()
     pairs = ((new.steps, old.steps), (new.tasks, old.tasks))
-    added = [[name for name in a if name not in b] for a, b in pairs]
-    dropped = [[name for name in b if name not in a] for a, b in pairs]
+    added, dropped = [_only_in(a, b) for a, b in pairs], [_only_in(b, a) for a, b in pairs]
     return Inheritance(kept, sum(w.numel() for w in model.parameters()) - kept, *added, *dropped)
+
+
+def _only_in(names: Sequence[str], others: Sequence[str]) -> list[str]:
+    keys = set(map(name_key, others))
+    return [name for name in names if name_key(name) not in keys]
 
 
 def _labels(model: PlannerModel, parts: Sequence[str]) -> list[object]:
@@ -112,7 +117,7 @@ def _labels(model: PlannerModel, parts: Sequence[str]) -> list[object]:
     names = {"tasks": problem.tasks, "steps": problem.steps}
     for part in parts:
         counts: dict[object, int] = {}
-        for name in names.get(part, range(problem.observation_dim)):
+        for name in map(name_key, names[part]) if part in names else range(problem.observation_dim):
             counts[name] = counts.get(name, 0) + 1
             labels.append((part, name, counts[name]))
     return labels

@@ -14,7 +14,13 @@ from mtid_runtime.backends.choice import open_backend
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.core.arrays import Floats
 from mtid_runtime.core.limits import check_samples, check_seed
-from mtid_runtime.core.observations import as_noise, as_observation, as_queries, warn_if_off_scale
+from mtid_runtime.core.observations import (
+    as_noise,
+    as_observation,
+    as_queries,
+    off_scale,
+    warn_if_off_scale,
+)
 from mtid_runtime.core.plan import Plan
 from mtid_runtime.core.vocabulary import task_id
 from mtid_runtime.errors import BundleError, InputError
@@ -165,11 +171,11 @@ class Planner:
             return self.router.plan(start, goal, given, manifest.horizon)
         draws = self._sampler.noise(seed, samples) if own_noise is None else own_noise
         plans = self._sampler.plan(start, goal, given, draws)
-        if self._router is None:
-            return plans
+        verdicts = self._router.familiar(start, goal) if self._router else [None] * len(plans)
+        odd = off_scale(start, manifest.feature_rms) | off_scale(goal, manifest.feature_rms)
         return [
-            dataclasses.replace(plan, familiar=familiar)
-            for plan, familiar in zip(plans, self._router.familiar(start, goal), strict=True)
+            dataclasses.replace(plan, familiar=False if is_odd else familiar)
+            for plan, familiar, is_odd in zip(plans, verdicts, odd, strict=True)
         ]
 
     def _task_id(self, name: object) -> int:

@@ -213,3 +213,10 @@ def test_recordings_get_the_before_window_and_a_run_keeps_its_own(window, tmp_pa
     add_guide(out, data, tmp_path / "guided.pt")
     for name in ("m.pt", "tuned.pt", "guided.pt"):
         assert load_model(tmp_path / name).config.data.window == (window or "before")
+
+
+def test_another_spelling_of_a_name_is_the_checkpoints(first, tmp_path):
+    data = recorded(tmp_path, {"c": "PQRSP", "d": "QPRSQ"}, task="T.", d="test")
+    assert evaluate(first, data).windows == 2
+    kept = train(data, 4, tmp_path / "m.pt", init=first, train_steps=1).inherited
+    assert (kept.new_weights, kept.new_steps, kept.dropped_steps) == (0, [], [])

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mtid_runtime.core.arrays import Array, Floats, map_npy
+from mtid_runtime.core.arrays import Array, Flags, Floats, map_npy
 from mtid_runtime.errors import InputError, MtidWarning
 
 OBSERVATION_SECONDS = 3
@@ -72,22 +72,30 @@ def read_observation(path: Path, width: int) -> Floats:
     return as_observation(array, width, str(path))
 
 
+def off_scale(observations: Floats, training_rms: float | None) -> Flags:
+    """For each of (queries, O), whether its size is far from that of the training features."""
+    if not training_rms:
+        return np.zeros(len(observations), bool)
+    ratios = _rms(observations) / training_rms
+    return (ratios < 1 / SCALE_TOLERANCE) | (ratios > SCALE_TOLERANCE)
+
+
 def warn_if_off_scale(observations: Floats, training_rms: float | None, name: str) -> None:
-    """Warn if the size of any of (queries, O) is far from that of the training features."""
-    if not training_rms or not len(observations):
-        return
-    squares = np.einsum("ij,ij->i", observations, observations, dtype=np.float64).tolist()
-    for extreme in (max(squares), min(squares)):
-        ratio = (extreme / observations.shape[1]) ** 0.5 / training_rms
-        if not 1 / SCALE_TOLERANCE <= ratio <= SCALE_TOLERANCE:
-            warnings.warn(
-                f"The scale of {name} is far from the training scale: {ratio:.2g} times its root "
-                f"mean square of {training_rms:.3g}. Use the encoder and preprocessing that made "
-                "the training features.",
-                MtidWarning,
-                stacklevel=4,
-            )
-            return
+    """Name the likely cause of an unfamiliar answer."""
+    if training_rms and len(odd := observations[off_scale(observations, training_rms)]):
+        warnings.warn(
+            f"The scale of {name} is far from the training scale: "
+            f"{_rms(odd).max() / training_rms:.2g} times its root mean square of "
+            f"{training_rms:.3g}. Use the encoder and preprocessing that made the training "
+            "features.",
+            MtidWarning,
+            stacklevel=4,
+        )
+
+
+def _rms(observations: Floats) -> Floats:
+    squares = np.einsum("ij,ij->i", observations, observations, dtype=np.float64)
+    return np.asarray(np.sqrt(squares / observations.shape[1]))
 
 
 def _is_observation(shape: tuple[int, ...], width: int) -> bool:

@@ -90,13 +90,13 @@ def test_mixed_widths_and_bad_descriptions_are_errors(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "end", "warning"),
+    ("seconds", "end", "cause"),
     [(200, 14, "cover little"), (40, 1400, "long after"), (16, 18, None)],
 )
-def test_times_that_do_not_fit_the_features_warn(tmp_path, cli, seconds, end, warning):
+def test_times_that_do_not_fit_the_features_are_refused(tmp_path, cli, seconds, end, cause):
     write_dataset(tmp_path, steps_csv("ab").replace(",14", f",{end}"), seconds)
-    err = cli("mtid", "data", tmp_path).err
-    assert warning in err if warning else "Warning" not in err
+    result = cli("mtid", "data", tmp_path)
+    assert result.refused(cause) if cause else not result.status
 
 
 def test_the_seeded_split_and_the_holdout(recordings):
@@ -119,7 +119,7 @@ def test_the_mask_holds_only_steps_seen_in_training(tmp_path):
         for v, split, steps in [("a", "train", "xyx"), ("b", "test", "xyz")]
         for i, step in enumerate(steps)
     ]
-    write_dataset(tmp_path, "\n".join(["video,task,step,start,end,split", *rows]), seconds=4)
+    write_dataset(tmp_path, "\n".join(["video,task,step,start,end,split", *rows]), 3, width=8)
     assert load_dataset(tmp_path, 3, DataConfig()).task_steps() == ((0, 1),)
 
 

@@ -70,33 +70,75 @@ def windows(cli, tmp_path):
         ({}, "b.npy"),
     ],
 )
-def test_transposed_features(tmp_path, said, options, pattern):
+def test_transposed_features(tmp_path, cli, said, options, pattern):
     write(tmp_path, **options)
     assert "Warning" not in said()
     transpose(tmp_path, pattern)
-    assert "look transposed" in (message := said()) and "one encoder" not in message
+    result = cli("mtid", "data", tmp_path)
+    assert result.refused("look transposed") and "one encoder" not in result.err
 
 
 @pytest.mark.parametrize(
     ("real", "description", "scale", "words"),
     [
         (15, {"frame_rate": 15}, 1, ["'frame_rate' is not known", "about 15 rows a second"]),
-        (1, {"camera": "left"}, 1, ["'camera' is not known"]),
-        (30, {"fps": 15}, 1, ["Warning", "about 30 rows a second, not 15"]),
-        (3, {}, 1, ["Warning", "about 3 rows a second, not 1"]),
+        (30, {"fps": 15}, 1, ["about 30 rows a second, not 15"]),
+        (3, {}, 1, ["about 3 rows a second, not 1", '"partly_labelled": true']),
         (15, {"fps": 30}, 1, ["about 15 rows a second, not 30"]),
         (1, {"fps": 3}, 1, ["about 1 rows a second, not 3"]),
         (1, {}, 1000, ["in milliseconds"]),
         (1, {}, 30, ["in frames, about 30 a second"]),
         (3, {"fps": 3}, 3, ["in frames, about 3 a second"]),
         (1, {}, 1 / 60, ["in minutes"]),
+        (1, {"partly_labelled": True}, 1 / 60, ["in minutes"]),
+        (1, {"partly_labelled": True}, 30, ["in frames"]),
     ],
 )
-def test_a_wrong_rate_or_unit(tmp_path, said, real, description, scale, words):
+def test_a_wrong_rate_or_unit(tmp_path, cli, real, description, scale, words):
     write(tmp_path, labels(scale), fps=real)
     (tmp_path / "dataset.json").write_text(json.dumps(description))
-    message = said()
-    assert all(word in message for word in words), message
+    out = tmp_path / "m.pt"
+    for command in (["data", tmp_path], ["train", "--data", tmp_path, "--out", out]):
+        result = cli("mtid", *command)
+        assert result.refused() and all(word in result.err for word in words), result.err
+    assert not out.exists()
+
+
+def test_labels_that_really_stop_early_can_say_so(tmp_path, cli, windows):
+    write(tmp_path, lengths=(300, 900, 250, 400))
+    result = cli("mtid", "data", tmp_path)
+    assert result.refused("cover little")
+    (tmp_path / "dataset.json").write_text(result.err[result.err.index("{") :])
+    assert len(windows()["steps"]) == 3
+
+
+def test_a_rate_that_is_a_little_off_or_off_in_one_split(tmp_path, cli):
+    def outcome(length_of):
+        rows = []
+        for n, step in enumerate((10, 14, 20, 26, 31, 40, 12, 22, 33)):
+            split = "train" if n < 6 else "test"
+            rows += [[n, "tea", s, step * i, step * (i + 1), split] for i, s in enumerate(STEPS)]
+            noise = np.random.default_rng(n).standard_normal((int(length_of(5 * step, split)), 16))
+            np.save(tmp_path / f"features/{n}", noise.cumsum(axis=0))
+        (tmp_path / "steps.csv").write_bytes(csv_bytes([HEADER, *rows]))
+        return cli("mtid", "data", tmp_path)
+
+    (tmp_path / "features").mkdir()
+    assert not outcome(lambda end, _: end + 20).status
+    assert outcome(lambda end, _: 1.2 * end).refused("83% of each", "about 1.2 rows a second")
+    tripled = outcome(lambda end, split: end * (3 if split == "test" else 1))
+    assert tripled.refused("in the test split", "about 3 rows a second")
+
+
+def test_a_video_whose_features_are_cut_short_is_skipped(tmp_path, cli):
+    write(tmp_path, lengths=(100, 90, 103, 102))
+    [skipped] = cli("mtid", "data", tmp_path, "--json").json["skipped"]
+    assert skipped == {"video": "b", "reason": "features end at 90 s, but steps at 100 s"}
+
+
+def test_an_unknown_key_is_named(tmp_path, said):
+    (write(tmp_path) / "dataset.json").write_text('{"camera": "left"}')
+    assert "'camera' is not known" in said() and "Error" not in said()
 
 
 @pytest.mark.parametrize(
@@ -200,7 +242,9 @@ def test_the_table_under_other_names(tmp_path, windows, said):
     (tmp_path / "steps.csv").write_bytes(template("abc"))
     assert windows() == clean
     write(tmp_path)
-    assert "steps.csv, not steps.xlsx" in said()
+    assert windows() == clean
+    write(tmp_path, labels()[1:])
+    assert "steps.csv and steps.xlsx hold different steps" in said()
     (tmp_path / "steps.csv").unlink()
     book.copy_worksheet(sheet)
     book.save(tmp_path / "steps.xlsx")

@@ -119,7 +119,7 @@ def test_decimal_marks_are_settled_by_the_whole_file(cells, seconds):
 def test_names_in_any_script(tmp_path):
     names = ["切る", "загрузить", "يصب 🍵"]
     rows = [f"動画 1,お茶,{name},{5 * i},{5 * i + 4}" for i, name in enumerate(names)]
-    write_dataset(tmp_path, "\n".join(["video,task,step,start,end", *rows]), videos=["動画 1"])
+    write_dataset(tmp_path, "\n".join(["video,task,step,start,end", *rows]), 16, videos=["動画 1"])
     dataset = load_dataset(tmp_path, 3, DataConfig())
     assert list(np.array(dataset.catalog.steps)[dataset.windows["train"].steps[0]]) == names
 
