@@ -110,8 +110,14 @@ class Session:
 
     def add_row(self, row: ArrayLike, timestamp: float) -> None:
         """One second of features, in place of frames. A repeat of a `timestamp` is dropped."""
-        width = self.planner.manifest.observation_dim // OBSERVATION_SECONDS
-        features = as_row(row, width, "row").copy()
+        manifest = self.planner.manifest
+        if manifest.window != "before":
+            raise InputError(
+                f"This model was trained with the {manifest.window} window, so it expects to see "
+                "its next step under way, and live rows show only what came before. Train it "
+                "again with --window before."
+            )
+        features = as_row(row, manifest.observation_dim // OBSERVATION_SECONDS, "row").copy()
         with self._lock:
             self._running()
             if self._camera is not None and self._camera.age < math.inf:
@@ -176,7 +182,7 @@ class Session:
             if start is None and self.belief is not None and self._camera is not None:
                 self._camera.flush()
             with self._lock:
-                state, number = self._running(), self._log and self._log.run
+                state, number = self._running(), self._log.run if self._log else None
                 run, seen = state.progress, start if state.follower else scene
                 event = state.event("answer", {"length": length, "top": top}, seen)
                 if state.follower:
@@ -242,12 +248,13 @@ class Session:
                 self._note("gap", {"seconds": max(1, round(time.time() - state.streamed_until))})
 
     def _take(self, state: RunState | None) -> None:
-        self._state, self._rows = state, GivenRows(self._max_age, state and state.timestamp)
+        self._state = state
+        self._rows = GivenRows(self._max_age, state.timestamp if state else None)
         self.belief = self.not_resumed = self._resumed_at = None
         self.resumed = False
         self._read_belief()
-        if self._camera is not None:
-            wanted = state is not None and (self.belief is not None or self._log is not None)
+        wanted = state is not None and (self.belief is not None or self._log is not None)
+        if self._camera is not None and (wanted or self._camera.on_second == self._see):
             self._camera.on_second = self._see if wanted else None
 
     def _tell(self, kind: Change, step: str, id: Id) -> None:
@@ -265,7 +272,7 @@ class Session:
 
     def _catch_up(self) -> None:
         """Wait for the seconds that the camera has shown, so that they come before what is told."""
-        if self._camera is not None and self._camera.on_second is not None:
+        if self._camera is not None and self._camera.on_second == self._see:
             with suppress(MtidError):  # a failed encoder refuses no change; routes report it
                 self._camera.flush()
 

@@ -8,7 +8,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
-from numbers import Real
 from pathlib import Path
 from typing import TypeVar, get_args
 
@@ -37,6 +36,7 @@ _PAGE_BYTES = 4096
 _EVENT_BYTES = 64  # beside its data and features
 _LOG_PAGES = 1000  # SQLite's own default for its write-ahead log
 _PAUSE = 0.1  # seconds between two writes of rows and answers, which then go together
+_COMPLAINT_SECONDS = 60  # between two lines about failed writes
 _TRIM = 16  # events that go at a time
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ class Journal:
     def __init__(self, folder: str | Path, max_mb: float = MAX_MB) -> None:
         if not isinstance(folder, str | os.PathLike) or folder == "":
             raise InputError(f"journal must name a folder, as text or a Path, not {folder!r}.")
-        if not (isinstance(max_mb, Real) and MIN_MB <= max_mb < math.inf):
+        if not (isinstance(max_mb, int | float) and MIN_MB <= max_mb < math.inf):
             raise InputError(f"A journal's size must be {MIN_MB} MB or more, not {max_mb!r}.")
         self.folder, self.max_mb = Path(folder), max_mb
         self.problem: str | None = None  # why the last write failed
@@ -62,7 +62,7 @@ class Journal:
         self._max_pages = pages - 3 * self._log_pages  # the log overshoots by one transaction
         self._lock = threading.RLock()  # of the connection
         self._waiting: deque[EventRow] = deque()
-        self._waiting_bytes = 0
+        self._waiting_bytes, self._logged = 0, -math.inf
         self._wake, self._closed = threading.Event(), threading.Event()
         self._claims: dict[str, RunLog] = {}
         with ExitStack() as stack, explained(self.folder / FILE):
@@ -116,7 +116,6 @@ class Journal:
         self.close()
 
     def _open(self, stack: ExitStack) -> sqlite3.Connection:
-        """A journal that exists is opened without a write, so a full disk does not prevent it."""
         if self.folder.exists() and not self.folder.is_dir():
             raise JournalError(f"{self.folder} is a file, and a journal is a folder.")
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -170,7 +169,8 @@ class Journal:
             except sqlite3.Error as error:
                 self.lost += len(rows)
                 problem = f"Cannot write to the journal {self.folder}: {error}."
-                if problem != self.problem:
+                if time.monotonic() - self._logged > _COMPLAINT_SECONDS:
+                    self._logged = time.monotonic()
                     log.error("%s", problem)
                 self.problem = problem
                 with suppress(sqlite3.Error):  # so that the log's own space can be used again
