@@ -19,6 +19,7 @@ from mtid_runtime.cli.terminal import print_json, say
 from mtid_runtime.errors import DataError, MtidWarning
 
 _LISTED_TASKS, _LISTED_STEPS, _RAREST_STEPS = 40, 200, 40
+_HELD_OUT: tuple[Split, ...] = ("val", "test")
 
 
 def data_command(
@@ -48,6 +49,9 @@ def read_all(folder: Path, horizon: int, config: DataConfig) -> Dataset:
         dataset.catalog.check_trainable()
     except DataError as error:
         warnings.warn(str(error), MtidWarning, stacklevel=1)
+    for split in _HELD_OUT:  # training and evaluation refuse these
+        if copies := dataset.describe_copies_across(split):
+            warnings.warn(copies, MtidWarning, stacklevel=1)
     return dataset
 
 

@@ -13,6 +13,7 @@ from mtid.config import DataConfig
 from mtid.data.catalog import Catalog, UnusableVideo
 from mtid.data.dataset import read_windows
 from mtid.data.feature_files import FeatureFolder
+from mtid.data.journals import convert_journal
 from mtid.data.layouts import read_catalog
 from mtid.data.recordings import (
     Description,
@@ -29,6 +30,7 @@ from mtid_runtime.core.atomic import check_output, publish, write_bytes
 from mtid_runtime.core.limits import MIN_HORIZON
 from mtid_runtime.core.progress import log, progress
 from mtid_runtime.errors import DataError, InputError, OutputError
+from mtid_runtime.robot.journal.reader import journal_file
 
 
 def convert(source: str | Path, out: str | Path, options: Options | None = None) -> bool:
@@ -37,6 +39,9 @@ def convert(source: str | Path, out: str | Path, options: Options | None = None)
     `out` may be a folder from `mtid features`. Nothing is written if no video would be usable.
     """
     source, out, options = Path(source), Path(out), options or Options()
+    if journal_file(source):
+        convert_journal(source, out, options)
+        return True
     kind, files = recognise(source, options)
     folder = _features_folder(source if kind.has_features else out, out, options)
     copying = folder.resolve() != features_path(out).resolve()

@@ -94,8 +94,9 @@ def _clocks_as_typed(cells: set[str]) -> tuple[dict[str, str], set[str]]:
     if max(true_hours, default=0) >= _HOURS_IN_A_DAY - 1:
         return {}, set()
     late = {cell: text for cell, text in typed.items() if long[cell] >= _HOURS_IN_A_DAY}
-    if true_hours:
-        return late, set()
+    if true_hours:  # beside 0:05:35.5 or 1:02:03, 12:10:00 is suspect and 1:30:00 is not
+        beyond = {cell for cell in typed if cell not in late and long[cell] > max(true_hours) + 1}
+        return late, beyond if late or len(beyond) > 2 else set()
     if not short:
         return (typed if late else {}), set()
     early = {cell for cell in typed if cell not in late and parse_seconds(cell, set())}
