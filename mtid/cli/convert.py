@@ -30,8 +30,8 @@ def convert_command(
     source: Annotated[
         Path,
         typer.Argument(
-            help="A LeRobot dataset, ROS bags, an MS-TCN folder, tables, or files of ELAN, "
-            "Label Studio or BORIS."
+            help="A LeRobot dataset, ROS bags, a robot's journal, an MS-TCN folder, tables, or "
+            "files of ELAN, Label Studio or BORIS."
         ),
     ],
     out: Annotated[Path, typer.Option(help="A new folder, or one from `mtid features`.")],

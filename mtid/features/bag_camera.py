@@ -24,20 +24,20 @@ class BagCamera(RecordedFrames):
     def __init__(self, bag: Bag, topic: str | None) -> None:
         super().__init__(bag.path, str(bag))
         self._bag = bag
-        self._topic = bag.topic_named(topic, "pictures", *_KINDS) if topic else _only_camera(bag)
+        self.camera = bag.topic_named(topic, "pictures", *_KINDS) if topic else _only_camera(bag)
         self._shown: Pixels | None = None
         self._problem = ""  # of the last frame that did not decode
         self._sampled = Counter[bool]()  # by whether they decoded
 
     def origin(self) -> tuple[list[Path], str]:
-        return self._bag.files, self._topic
+        return self._bag.files, ""
 
     def frames(self, size: int) -> Iterator[tuple[float, Frame]]:
         self._bag.warn_if_cut_off()
         self._shown, self._sampled = None, Counter()
         recent, intervals = deque[bytes](maxlen=1 + _STAND_INS), deque[float](maxlen=100)
         last, unusable, count = None, 0, 0
-        for time, data in self._bag.messages(self._topic):
+        for time, data in self._bag.messages(self.camera):
             count += 1
             if self._shown is None and not self._show(data):
                 unusable += 1
@@ -49,12 +49,12 @@ class BagCamera(RecordedFrames):
             yield time, partial(self._pixels, tuple(recent))
         if last is None or 2 * unusable > count or self._sampled[False] > self._sampled[True]:
             raise InputError(
-                f"{self._bag}: most frames of {self._topic} cannot be read. {self._problem}"
+                f"{self._bag}: most frames of {self.camera} cannot be read. {self._problem}"
             )
         self.duration = last + (median(intervals) if intervals else 0)
         if self._bag.duration > self.duration + _NAMED_SECONDS:
             self._notes.add(
-                f"lasts {self._bag.duration:.1f} s, but {self._topic} stops at {last:.1f} s, and "
+                f"lasts {self._bag.duration:.1f} s, but {self.camera} stops at {last:.1f} s, and "
                 "the rows end there"
             )
 
@@ -68,10 +68,10 @@ class BagCamera(RecordedFrames):
 
     def _show(self, data: bytes) -> bool:
         try:
-            self._shown = as_rgb(image_pixels(self._bag.decode(self._topic, data)))
+            self._shown = as_rgb(image_pixels(self._bag.decode(self.camera, data)))
         except InputError as error:
             self._problem = str(error)
-            self._notes.add(f"has damaged frames on {self._topic}, which were skipped")
+            self._notes.add(f"has damaged frames on {self.camera}, which were skipped")
             return False
         return True
 

@@ -54,7 +54,7 @@ def _only_camera(dataset: Dataset) -> str:
 class _EpisodeCamera(RecordedFrames):
     def __init__(self, dataset: Dataset, episode: Episode, camera: str) -> None:
         super().__init__(dataset.root, f"{episode.name} of {dataset.root}")
-        self._dataset, self._episode, self._camera = dataset, episode, camera
+        self._dataset, self._episode, self.camera = dataset, episode, camera
         self.collection = str(dataset.root.resolve())
 
     def _table(self) -> Frames:
@@ -65,8 +65,8 @@ class _EpisodeCamera(RecordedFrames):
 
 class _Video(_EpisodeCamera):
     def origin(self) -> tuple[list[Path], str]:
-        start, end = self._dataset.video_span(self._episode, self._camera)
-        return [self._file(), self._table().file], f"{self._camera} from {start} to {end}"
+        start, end = self._dataset.video_span(self._episode, self.camera)
+        return [self._file(), self._table().file], f"from {start} to {end}"
 
     def frames(self, size: int) -> Iterator[tuple[float, Frame]]:
         path, table = self._file(), self._table()
@@ -86,11 +86,11 @@ class _Video(_EpisodeCamera):
         raise InputError(f"{path} is damaged: {len(seconds)} frames of {self.title} do not decode.")
 
     def _file(self) -> Path:
-        return check_present(self._dataset.video_file(self._episode, self._camera))
+        return check_present(self._dataset.video_file(self._episode, self.camera))
 
     def _span(self) -> tuple[float, float]:
         """Half a frame early, since the stated times are sums that were rounded."""
-        start, end = self._dataset.video_span(self._episode, self._camera)
+        start, end = self._dataset.video_span(self._episode, self.camera)
         return start - 0.5 / self._dataset.fps, end - 0.5 / self._dataset.fps
 
     def _seconds(self, path: Path, table: Frames) -> dict[int, float]:
@@ -125,14 +125,14 @@ class _Video(_EpisodeCamera):
 
 class _Pictures(_EpisodeCamera):
     def origin(self) -> tuple[list[Path], str]:
-        return [self._table().file], self._camera
+        return [self._table().file], ""
 
     def frames(self, size: int) -> Iterator[tuple[float, Frame]]:
         table = self._table()
-        if self._camera in table.columns:
-            cells = self._dataset.cells(table, self._camera)
+        if self.camera in table.columns:
+            cells = self._dataset.cells(table, self.camera)
         else:
-            files = self._dataset.picture_files(self._episode, self._camera)
+            files = self._dataset.picture_files(self._episode, self.camera)
             if len(files) != len(table.times):
                 raise InputError(
                     f"{files[0].parent} has {len(files)} pictures for {len(table.times)} frames."

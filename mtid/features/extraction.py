@@ -67,7 +67,7 @@ def extract_features(
                     stamp = _extract(source, target, stamps.get(name), model, fps)
                 except InputError as error:
                     reason = str(error)
-                    if target.exists():
+                    if name in stamps and stamps[name].camera == source.camera:
                         reason += f" Its earlier features stay in use until you delete {target}."
                     report.skipped.append(Skipped(name, reason))
                 else:
@@ -75,6 +75,8 @@ def extract_features(
                     stamps[name] = stamp
                 advance()
     finally:
+        if report.extracted:
+            _set_aside_other_cameras(sources.named, stamps, out)
         _record_aspects(out, stamps)
     if not report.extracted and not report.reused:
         failed = sorted(report.skipped, key=lambda entry: entry.video not in sources.named)
@@ -147,6 +149,17 @@ def _check_collections(sources: Mapping[str, Source], stamps: dict[str, Stamp], 
                         "alone. Choose another --out. To join datasets, put them into one folder "
                         "and give that."
                     )
+
+
+def _set_aside_other_cameras(
+    sources: Mapping[str, Source], stamps: dict[str, Stamp], out: Path
+) -> None:
+    """After a change of camera, the rows that could not follow must not be trained on."""
+    left = [n for n, s in sources.items() if n in stamps and stamps[n].camera != s.camera]
+    for name in left:
+        (out / f"features/{name}.npy").replace(out / f"features/{name}.npy.previous")
+    if left:
+        log.info("Rows of the earlier camera are now named .npy.previous: %d videos.", len(left))
 
 
 def _record_aspects(out: Path, stamps: Mapping[str, Stamp]) -> None:

@@ -28,6 +28,7 @@ class Source(ABC):
     """
 
     collection = ""  # what it is part of, where its name alone does not tell it from others
+    camera = ""  # or topic, where there can be several
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -37,7 +38,7 @@ class Source(ABC):
 
     @abstractmethod
     def origin(self) -> tuple[list[Path], str]:
-        """The files that its rows depend on, and which of their frames are meant."""
+        """The files that its rows depend on, and which stretch of them is meant."""
 
     @abstractmethod
     def samples(self, spec: Preprocessing) -> Iterator[Frame]:

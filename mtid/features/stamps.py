@@ -27,21 +27,22 @@ _LONGEST = 16_384
 class Stamp(Record):
     size: int
     modified: int
-    reader: int = READER_VERSION
-    view: str = ""  # which of the files' frames
+    reader: int
+    camera: str = ""
+    stretch: str = ""
     collection: str = ""
     assumed_fps: float | None = None
     aspects: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, source: Source) -> "Stamp":
-        files, view = source.origin()
+        files, stretch = source.origin()
         states = [check_present(file).stat() for file in files]
         size, modified = sum(s.st_size for s in states), max(s.st_mtime_ns for s in states)
-        return cls(size, modified, view=view, collection=source.collection)
+        return cls(size, modified, READER_VERSION, source.camera, stretch, source.collection)
 
     def same_frames(self, other: "Stamp") -> bool:
-        keys = ("size", "modified", "reader", "view")
+        keys = ("size", "modified", "reader", "camera", "stretch")
         return all(getattr(self, key) == getattr(other, key) for key in keys)
 
 

@@ -54,7 +54,8 @@ def read_labels(kind: Format, files: list[Path], options: Options, videos: Known
         if getattr(options, flag) not in (None, {}):
             flag = flag.replace("_", "-")
             raise InputError(f"--{flag} does not apply to {kind.name}, such as {files[0]}.")
-    log.info("Reading %s: %d, from %s on.", kind.name, len(files), files[0])
+    more = f" and {len(files) - 1} more" if files[1:] else ""
+    log.info("Reading %s: %s%s.", kind.name, files[0], more)
     labels = kind.read(files, options, videos)
     if labels.outline:
         return _with_listed_videos(labels, files[0], options.videos) if options.videos else labels

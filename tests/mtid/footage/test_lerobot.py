@@ -219,7 +219,7 @@ def test_wrong_patterns_and_cameras_without_colour_files(dataset, converted, ver
     assert shown(root) == SHOWN and converted(root) == SPANS
 
 
-def test_several_cameras_need_a_choice(dataset):
+def test_several_cameras_need_a_choice_and_never_mix(cli, dataset, encoder, tmp_path):
     root, wrist = dataset("v2.1"), "observation.images.wrist"
     change_info(root, features={name: {"dtype": "video"} for name in (CAMERA, wrist)})
     for name, frames in zip(SHOWN, EPISODES, strict=True):
@@ -229,6 +229,13 @@ def test_several_cameras_need_a_choice(dataset):
             shown(root, camera=camera)
     assert shown(root, camera=CAMERA) == SHOWN
     assert shown(root, camera="wrist")["episode_000000"] == [27, 17, 7, 0]
+
+    (root / f"videos/chunk-000/{wrist}/episode_000001.mp4").unlink()
+    for camera in ("top", "wrist"):
+        flags = ("--out", tmp_path / "out", "--encoder", encoder, "--camera", camera, "--json")
+        report = cli("mtid", "features", root, *flags).json
+    in_use = sorted(file.stem for file in (tmp_path / "out/features").glob("*.npy"))
+    assert in_use == report["extracted"] == ["episode_000000", "episode_000002"]
 
 
 @pytest.mark.parametrize("in_table", [True, False])
