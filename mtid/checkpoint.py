@@ -14,6 +14,7 @@ from mtid.models.build import model_from_weights
 from mtid.models.registry import read_config
 from mtid.problem import Problem
 from mtid.torch_files import read_torch_file, write_torch_file
+from mtid_runtime.bundle.follower import FollowerSpec, restore_follower
 from mtid_runtime.bundle.knowledge import Knowledge
 from mtid_runtime.bundle.migrations import migrate_guide
 from mtid_runtime.core.atomic import check_output, starts_with
@@ -57,8 +58,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: str | Path, *, keep: bool = Tr
         "weights": {name: tensor.cpu() for name, tensor in model.state_dict().items()},
         "trained_on": model.trained_on,
         "sketches": {key: torch.from_numpy(rows) for key, rows in model.sketches.items()},
-        "guide": guide
-        and {"knowledge": dataclasses.asdict(guide.knowledge), "weights": guide.state_dict()},
+        "guide": guide and _guide_content(guide),
     }
     if checkpoint.training is not None:
         content["training"] = checkpoint.training
@@ -90,8 +90,7 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         model = model_from_weights(config, problem, content["weights"]).float()
         guide, videos = content.get("guide"), content.get("trained_on")  # neither is in format 1
         if guide is not None:
-            knowledge = migrate_guide(guide["knowledge"], content["format_version"])
-            guide = Guide.restore(from_plain(Knowledge, knowledge), guide["weights"])
+            guide = _read_guide(guide, content["format_version"])
         sketches = {key: rows.float().numpy() for key, rows in content.get("sketches", {}).items()}
         model.attach(guide, videos and tuple(videos), sketches)
         queries = content["queries"].float().reshape(-1, 2, problem.observation_dim)
@@ -107,3 +106,22 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
 def load_model(path: str | Path, device: str | torch.device = "cpu") -> PlannerModel:
     """The model of a checkpoint, ready to plan."""
     return load_checkpoint(path).model.to(device)
+
+
+def _guide_content(guide: Guide) -> dict[str, Any]:
+    content = {"knowledge": dataclasses.asdict(guide.knowledge), "weights": guide.state_dict()}
+    if guide.stored_follower is not None:
+        spec, looks = guide.stored_follower
+        content["follower"] = dataclasses.asdict(spec)
+        content["looks"] = {name: torch.tensor(array) for name, array in looks._asdict().items()}
+    return content
+
+
+def _read_guide(content: dict[str, Any], version: int) -> Guide:
+    knowledge = from_plain(Knowledge, migrate_guide(content["knowledge"], version))
+    guide = Guide.restore(knowledge, content["weights"])
+    if "follower" in content:
+        spec = from_plain(FollowerSpec, content["follower"], "follower")
+        looks = {name: tensor.numpy() for name, tensor in content["looks"].items()}
+        guide.stored_follower = restore_follower(spec, looks, knowledge, guide.observation_dim)
+    return guide

@@ -17,7 +17,7 @@ from mtid_export.runs import real_inputs
 from mtid_export.verification import Reference, checking_backend, compare, describe
 from mtid_runtime.backends.onnx_runtime import OnnxRuntimeBackend, cpu_paths
 from mtid_runtime.backends.program import computed_in
-from mtid_runtime.bundle import SELFTEST, Bundle, write_manifest
+from mtid_runtime.bundle import FOLLOWER, SELFTEST, Bundle, write_manifest
 from mtid_runtime.bundle.manifest import (
     GraphFile,
     GraphName,
@@ -49,6 +49,7 @@ class Draft:
     ) -> None:
         self.folder, self.model, self.graphs, self.encoder = folder, model, dict(graphs), encoder
         self._feeds: dict[GraphName, list[Values]] = {}
+        self._follower = model.guide.stored_follower if model.guide else None
         if encoder is not None:
             self.graphs["encoder"] = encoder.graph
         problem, present = model.problem, scopes_in(self.graphs.values())
@@ -70,6 +71,7 @@ class Draft:
             step_search=None,
             files={},
             guide=model.guide.knowledge if model.guide else None,
+            follower=self._follower.spec if self._follower else None,
         )
 
     @property
@@ -145,6 +147,8 @@ class Draft:
             self._remove_fp32()
         answers = {**selftest, **({"features": self.encoder.features} if self.encoder else {})}
         np.savez(self.folder / SELFTEST, **cast(dict[str, Any], answers))
+        if self._follower is not None:
+            np.savez(self.folder / FOLLOWER, **self._follower.looks._asdict())
         paths = sorted(self.folder.iterdir())
         files = {path.name: StoredFile(path.stat().st_size, sha256_of(path)) for path in paths}
         manifest = dataclasses.replace(self.manifest, files=files, **records)

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mtid.config import GuideConfig, WindowSetting
+from mtid.data.catalog import Step
 from mtid.data.dataset import Dataset, LabelledVideo
 from mtid.data.windows import OFFSETS, observe
 from mtid.guide.model import Embedding
@@ -25,11 +27,13 @@ class Examples:
     """One video of n steps. Along the first axis, the unshifted copy comes first."""
 
     task: int
-    steps: tuple[int, ...]
+    labels: list[Step]
     starts: Tensor  # (copies, n + 1, 2D), before each step and after the last
     goals: Tensor  # (copies, n, 2D), at the end of each step
-    directions: Tensor  # (2n + 1, 2, D), of the unshifted starts and then goals
-    log_sizes: Tensor  # (2n + 1,), likewise
+
+    @cached_property
+    def steps(self) -> tuple[int, ...]:
+        return tuple(step.id for step in self.labels)
 
     @property
     def unshifted(self) -> Tensor:
@@ -65,12 +69,11 @@ def read_examples(dataset: Dataset, embedding: Embedding, config: GuideConfig) -
         if OFFSETS[dataset.window][0] <= -OBSERVATION_SECONDS:
             forward = -np.pad(shifts, ((0, 0), (1, 0)))
         rows = np.concatenate([first + forward, last - shifts], axis=1)
-        embedded, directions, sizes = embedding(_observations(video.features, rows.ravel()))
-        embedded, count = embedded.reshape(*rows.shape, -1), rows.shape[1]
+        embedded = embedding(_observations(video.features, rows.ravel()))[0].reshape(
+            *rows.shape, -1
+        )
         parts = embedded[:, : len(first)], embedded[:, len(first) :]
-        steps = tuple(step.id for step in video.steps)
-        unshifted = directions[:count].clone(), sizes[:count, 0]
-        examples.append(Examples(video.task, steps, *parts, *unshifted))
+        examples.append(Examples(video.task, video.steps, *parts))
     return examples
 
 

@@ -16,6 +16,7 @@ from mtid.data.dataset import Dataset
 from mtid.guide.calibration import calibrate
 from mtid.guide.examples import Examples, fit_embedding, read_examples
 from mtid.guide.familiarity import fit_familiarity
+from mtid.guide.following import Fold, fit_follower
 from mtid.guide.model import Guide, Heads
 from mtid.guide.prototypes import fit_prototypes, name_likeness
 from mtid.guide.regression import Regression
@@ -26,6 +27,7 @@ from mtid_runtime.bundle.task_graph import TaskGraph
 from mtid_runtime.core.arrays import Ints
 from mtid_runtime.routing.evidence import FAMILIARITY_WIDTH, Evidence
 from mtid_runtime.routing.order import Order
+from mtid_runtime.routing.scoring import Scoring
 
 _NEVER = -1  # the fold of a task's only video
 _MAX_READOUT = 2**21  # landmarks × steps
@@ -68,18 +70,18 @@ def fit_guide(
     def fit_heads(videos: Sequence[Examples], readout: Tensor) -> Heads:
         return Heads(len(tasks), landmarks, readout, *fit_prototypes(videos, len(tasks), alike))
 
-    held_out = []
+    held_out, orders = [], {}
     examined = _examined(videos, folds, stream)
     for fold in np.unique(folds[examined]).tolist():
         others = [videos[index] for index in np.flatnonzero(folds != fold)]
         sequences = _sequences(others, len(tasks))
-        order = Order(sequences, len(steps), learn_graphs(sequences, given))
+        orders[fold] = order = Order(sequences, len(steps), learn_graphs(sequences, given))
         readout = regression.readout(fold, torch.from_numpy(folds[owners[picked]] != fold))
         heads = fit_heads(others, readout)
         held_out += [_hold_out(videos[i], order, heads) for i in examined[folds[examined] == fold]]
     weights = calibrate(held_out, fit_weights(held_out, stream), stream)
 
-    familiar = fit_familiarity(dataset, embedding, footage, len(picked), stream)
+    familiar = fit_familiarity(dataset, embedding, footage, config.landmarks, stream)
     sequences = _sequences(videos, len(tasks))
     knowledge = Knowledge(
         tasks,
@@ -91,7 +93,16 @@ def fit_guide(
         familiar.log_sizes,
     )
     heads = fit_heads(videos, regression.readout())
-    return Guide(knowledge, embedding, heads, familiar.directions)
+    follower = fit_follower(
+        dataset.read_videos("train"),
+        [video.labels for video in videos],
+        [Fold(Scoring(order, weights), folds == fold) for fold, order in orders.items()],
+        stream.permutation(examined).tolist(),
+        alike.numpy(),
+        (embedding.mean.numpy(), embedding.axes.numpy()),
+        len(tasks),
+    )
+    return Guide(knowledge, embedding, heads, familiar.directions, follower)
 
 
 def _assign_folds(

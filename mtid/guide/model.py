@@ -1,6 +1,6 @@
 """The guide: a network that reads evidence from an observation, and what it knows of order."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,11 +9,14 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from mtid_runtime.bundle.follower import StoredFollower
 from mtid_runtime.bundle.knowledge import Knowledge
 from mtid_runtime.core.arrays import Floats
 from mtid_runtime.core.observations import OBSERVATION_SECONDS, as_queries
 from mtid_runtime.core.plan import Plan
 from mtid_runtime.core.vocabulary import task_id
+from mtid_runtime.following.follower import Follower
+from mtid_runtime.following.model import FollowerModel
 from mtid_runtime.routing.evidence import REGRESSED, SKETCH_WIDTH
 from mtid_runtime.routing.route import Route
 from mtid_runtime.routing.router import Router
@@ -85,12 +88,18 @@ class Heads(nn.Module):
 
 
 class Guide(nn.Module):
-    directions: Tensor  # (2, D, M), of the landmarks, to tell what is familiar
+    directions: Tensor  # (2, D, R), of training observations, to tell what is familiar
 
     def __init__(
-        self, knowledge: Knowledge, embedding: Embedding, heads: Heads, directions: Tensor
+        self,
+        knowledge: Knowledge,
+        embedding: Embedding,
+        heads: Heads,
+        directions: Tensor,
+        follower: StoredFollower | None = None,
     ) -> None:
         super().__init__()
+        self.stored_follower = follower  # format 2 has none
         self.knowledge, self.embedding, self.heads = knowledge, embedding, heads
         self.register_buffer("directions", directions)
         self.eval()
@@ -99,10 +108,11 @@ class Guide(nn.Module):
     def restore(cls, knowledge: Knowledge, state: Mapping[str, Tensor]) -> "Guide":
         """Rebuild a guide from its `knowledge` and `state_dict`, or raise ValueError."""
         shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
-        axes, directions = shapes.get("embedding.axes", ()), shapes.get("directions", ())
-        if len(axes) != 2 or len(directions) != 3:
-            raise ValueError("the guide's weights lack their axes or directions")
-        (width, kept), count = axes, directions[2]
+        sized = ("embedding.axes", "heads.landmarks", "directions")
+        axes, landmarks, directions = (shapes.get(name, ()) for name in sized)
+        if (len(axes), len(landmarks), len(directions)) != (2, 2, 3):
+            raise ValueError("the guide's weights lack their axes, landmarks or directions")
+        (width, kept), count = axes, landmarks[1]
         tasks, ids = len(knowledge.tasks), len(knowledge.steps) + 1
         expected = {
             "embedding.mean": (width,),
@@ -112,7 +122,7 @@ class Guide(nn.Module):
             "heads.readout": (count, len(REGRESSED) * ids + tasks),
             "heads.whitening": (2 * kept, 2 * kept),
             "heads.prototypes": (2 * kept, 2 * ids + tasks),
-            "directions": (2, kept, count),
+            "directions": (2, kept, directions[2]),
         }
         if shapes != expected:
             raise ValueError("the guide's weights do not fit each other, or its tasks and steps")
@@ -126,6 +136,14 @@ class Guide(nn.Module):
     @cached_property
     def router(self) -> Router:
         return Router(self.knowledge, self.evidence, self.observation_dim)
+
+    @cached_property
+    def following(self) -> FollowerModel:
+        return FollowerModel(self.router, self.stored_follower)
+
+    def follower(self, task: str | None = None, done: Sequence[str] | None = ()) -> Follower:
+        """What `Planner.follower` gives for the same arguments."""
+        return self.following.follower(task, done)
 
     def forward(self, observations: Tensor) -> Tensor:
         """Evidence (B, K) from unscaled observations (B, O), laid out as `Evidence` reads it."""

@@ -1,9 +1,9 @@
-"""The planner that a robot calls: one facade over sampling, routing and vision."""
+"""The planner that a robot calls: one facade over sampling, routing, following and vision."""
 
 import dataclasses
 import os
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from mtid_runtime.backends.base import Backend
 from mtid_runtime.backends.choice import open_backend
 from mtid_runtime.bundle import Bundle
+from mtid_runtime.bundle.follower import StoredFollower
 from mtid_runtime.core.arrays import Floats
 from mtid_runtime.core.limits import check_samples, check_seed
 from mtid_runtime.core.observations import (
@@ -24,6 +25,8 @@ from mtid_runtime.core.observations import (
 from mtid_runtime.core.plan import Plan
 from mtid_runtime.core.vocabulary import task_id
 from mtid_runtime.errors import BundleError, InputError
+from mtid_runtime.following.follower import Follower
+from mtid_runtime.following.model import FollowerModel
 from mtid_runtime.routing.route import Route
 from mtid_runtime.routing.router import Router
 from mtid_runtime.sampling.sampler import Sampler
@@ -33,14 +36,14 @@ from mtid_runtime.vision.observer import Observer
 class Planner:
     """Gives plans between two observations, and routes. Any number of threads may share one."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, follower: StoredFollower | None = None) -> None:
         self._backend = backend
         self.manifest = manifest = backend.manifest
         self.backend: str = backend.name
         self.precision: str = backend.precision
         self.backend_reason = backend.reason
         self._sampler = Sampler(backend) if manifest.pipeline else None
-        self._router = None
+        self._router, self._follower = None, follower
         if manifest.guide is not None:
             network = partial(backend.apply, "guide")
             self._router = Router(
@@ -59,7 +62,9 @@ class Planner:
         """Check a bundle, load it and warm it up. `threads` limits the CPU back end."""
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"path must name a bundle's folder, as text or a Path, not {path!r}.")
-        return cls(open_backend(Bundle.open(path), backend, precision, threads))
+        bundle = Bundle.open(path)
+        follower = bundle.read_follower()
+        return cls(open_backend(bundle, backend, precision, threads), follower)
 
     @property
     def vision(self) -> Observer:
@@ -76,6 +81,18 @@ class Planner:
                 "Y.pt with mtid-export."
             )
         return self._router
+
+    @cached_property
+    def following(self) -> FollowerModel:
+        """Makes followers, and labels whole videos. Raises BundleError if the bundle is older."""
+        return FollowerModel(self.router, self._follower)
+
+    def follower(self, task: str | None = None, done: Sequence[str] | None = ()) -> Follower:
+        """Something to follow one job with, from its camera's rows.
+
+        `done` names the steps before the first row, and is None if they are unknown.
+        """
+        return self.following.follower(task, done)
 
     def route(
         self,

@@ -3,13 +3,18 @@
 import dataclasses
 import hashlib
 import json
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from mtid_runtime.bundle.follower import StoredFollower, restore_follower
 from mtid_runtime.bundle.manifest import FORMAT, FORMAT_VERSION, GraphName, Manifest
 from mtid_runtime.bundle.migrations import migrate_manifest
+from mtid_runtime.core.arrays import NPY_ERRORS
 from mtid_runtime.core.checksums import sha256_of
 from mtid_runtime.core.limits import MAX_MANIFEST_BYTES
 from mtid_runtime.core.precisions import Precision
@@ -18,6 +23,7 @@ from mtid_runtime.errors import BundleError, InputError
 
 MANIFEST = "manifest.json"
 SELFTEST = "selftest.npz"
+FOLLOWER = "follower.npz"
 ENGINES = "engines"
 
 _FIX = "Copy the bundle again, or export it again with mtid-export."
@@ -59,6 +65,18 @@ class Bundle:
             f"{self.root} has no {asked or preferred[0]} graphs, only {', '.join(held)}. "
             f"Export it again with --precision {asked or preferred[0]}."
         )
+
+    def read_follower(self) -> StoredFollower | None:
+        manifest, path = self.manifest, self.root / FOLLOWER
+        if manifest.follower is None or manifest.guide is None:
+            return None
+        try:
+            with np.load(path) as arrays:
+                return restore_follower(
+                    manifest.follower, arrays, manifest.guide, manifest.observation_dim
+                )
+        except (OSError, zipfile.BadZipFile, *NPY_ERRORS) as error:
+            raise BundleError(f"{path}: {error}. {_FIX}") from None
 
     def _check_file(self, name: str) -> None:
         path, stored = self.root / name, self.manifest.files[name]
@@ -116,7 +134,7 @@ def _read_json(root: Path, path: Path) -> Any:
 
 
 def _check_complete(manifest: Manifest) -> None:
-    needed = {SELFTEST}
+    needed = {SELFTEST, FOLLOWER} if manifest.follower else {SELFTEST}
     for name, graph in manifest.graphs.items():
         if not graph.files or not set(graph.files) == set(manifest.verification):
             raise ValueError(f"graphs.{name} must have a file for each verified precision")

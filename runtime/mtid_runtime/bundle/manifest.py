@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from mtid_runtime.bundle.encoder import EncoderSpec
+from mtid_runtime.bundle.follower import FollowerSpec
 from mtid_runtime.bundle.knowledge import Knowledge
 from mtid_runtime.core.precisions import Precision
 from mtid_runtime.core.records import Record
@@ -186,6 +187,7 @@ class Manifest(Record):
     guide: Knowledge | None = None
     judged_on: QueryCounts | None = None  # format 1 was judged on plain training queries
     fast: FastSearch | None = None
+    follower: FollowerSpec | None = None  # its arrays are in follower.npz
 
     def __post_init__(self) -> None:
         check_sizes(self.horizon, self.observation_dim, self.tasks, self.steps, self.task_mask)
@@ -200,6 +202,8 @@ class Manifest(Record):
             raise ValueError("encoder must be given if, and only if, there is an encoder graph")
         if self.guide is not None and "guide" not in self.graphs:
             raise ValueError("guide needs a guide graph")
+        if self.follower is not None and self.guide is None:
+            raise ValueError("follower needs a guide")
         if self.fast is not None and self.fast.precision not in self.precisions:
             raise ValueError("fast.precision must be one that the graphs have")
 

@@ -46,6 +46,13 @@ def as_observations(values: ArrayLike, width: int, name: str) -> Floats:
     return _finite(array, name).reshape(-1, width)
 
 
+def as_rows(values: ArrayLike, width: int) -> Floats:
+    array = _numbers(values, "rows")
+    if array.shape[1:] != (width,) or not len(array):
+        raise InputError(f"rows has shape {array.shape}; expected {width} values for each second.")
+    return _finite(array, "rows")
+
+
 def as_queries(starts: ArrayLike, goals: ArrayLike, width: int) -> tuple[Floats, Floats]:
     start, goal = as_observations(starts, width, "starts"), as_observations(goals, width, "goals")
     if len(start) != len(goal):
