@@ -15,7 +15,7 @@ from mtid_runtime.errors import OutputError
 
 _GRAPH = rf"({'|'.join(get_args(GraphName))})\.({'|'.join(TABLE)})"
 _OUR_FILES = re.compile(
-    rf"manifest\.json|selftest\.npz|{_GRAPH}(\.cpu)?\.onnx(\.data)?"
+    rf"manifest\.json|(selftest|follower)\.npz|{_GRAPH}(\.cpu)?\.onnx(\.data)?"
     rf"|engines(/({_GRAPH}\.(json|\w+\.engine)|timing\.\w+\.cache|\..*\.partial(/.*)?))?"
 )
 

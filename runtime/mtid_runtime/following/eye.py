@@ -16,8 +16,6 @@ _ROOM_MEMORY = 1800  # seconds
 # training's, and by distance they would look like no step at all.
 _PER_STEP = 40.0
 _MOST_PER_SECOND = 8.0
-# At rest, anything else may be going on. That fits this share as well as the best cell of any task.
-_ANYTHING = 0.4
 
 
 class Glimpse(NamedTuple):
@@ -45,9 +43,7 @@ class Eye:
         )
         room = self._total / (self._seconds + ROOM_PRIOR) if self._room is None else self._room
         cosines = unit(rows - room).astype(np.float32) @ self._cells.T
-        anything = _ANYTHING * cosines.max(axis=1, keepdims=True)
         cosines = cosines.reshape(count, *self._looks.cells.shape[:2])
-        cosines[..., -1] = np.maximum(cosines[..., -1], anything)
 
         # Time alone must complete no step, so the clock runs only while something happens.
         least, motion = self._pace.least_motion, self.motion(rows)
