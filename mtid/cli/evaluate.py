@@ -35,6 +35,9 @@ def eval_command(
     tasks: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Judge the closed loop by this tasks.csv.")
     ] = None,
+    stream: Annotated[
+        bool, typer.Option("--stream", help="Also follow each video, second by second.")
+    ] = False,
     allow_trained_videos: AllowTrainedFlag = False,
     assignments: Settings = None,
     device: Device = "auto",
@@ -43,10 +46,10 @@ def eval_command(
     """Score a checkpoint on the test split, beside its guide and the baselines."""
     from mtid.evaluation.evaluate import evaluate
     from mtid.evaluation.predictions import check_predictions_output, write_predictions
-    from mtid.evaluation.presentation import check_plot_output, plot_errors
+    from mtid.evaluation.presentation import ERROR_PLOT, plot_errors
 
     if plot is not None:
-        check_plot_output(plot)
+        ERROR_PLOT.check_output(plot)
     if predictions is not None:
         check_predictions_output(predictions)
     if report is not None:  # only this needs Matplotlib and Jinja loaded
@@ -64,6 +67,7 @@ def eval_command(
         device=device,
         closed_loop=closed_loop,
         tasks=tasks,
+        stream=stream,
         allow_trained_videos=allow_trained_videos,
     )
     if plot is not None:

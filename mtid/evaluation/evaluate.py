@@ -25,6 +25,7 @@ from mtid.evaluation.metrics import (
     score,
 )
 from mtid.evaluation.predictions import Plans, Predictions, Routes
+from mtid.evaluation.stream import Followed, Stream, follow_videos
 from mtid.evaluation.uncertainty import References, Uncertainty
 from mtid.guide.model import Guide
 from mtid.models.base import DDIM_STEPS, ROWS_PER_PASS, PlannerModel
@@ -65,10 +66,12 @@ class Evaluation:
     guide: Result | None
     calibration: Calibration | None
     closed_loop: ClosedLoop | None
+    stream: Stream | None
     window: WindowSetting
     trained_window: WindowSetting
     trained_videos: int | None  # among the test videos; None if the checkpoint has no record
     predictions: Predictions = field(repr=False, compare=False)
+    followed: list[Followed] = field(repr=False, compare=False)  # the timelines behind `stream`
 
     def results(self) -> list[Result]:
         """The model, its guide and the baselines, each once."""
@@ -76,7 +79,8 @@ class Evaluation:
         return [self.model, *beside, *self.baselines.values()]
 
     def to_json(self) -> dict[str, Any]:
-        figures = {name: value for name, value in vars(self).items() if name != "predictions"}
+        detail = ("predictions", "followed")
+        figures = {name: value for name, value in vars(self).items() if name not in detail}
         report: dict[str, Any] = json.loads(json.dumps(figures, default=dataclasses.asdict))
         return {**report.pop("model"), **report}
 
@@ -93,6 +97,7 @@ def evaluate(
     device: str = "auto",
     closed_loop: bool = False,
     tasks: str | Path | None = None,
+    stream: bool = False,
     allow_trained_videos: bool = False,
 ) -> Evaluation:
     """Plan every test window with the noise that the runtime would use for `seed`.
@@ -100,8 +105,8 @@ def evaluate(
     `compare` names more checkpoints to score on the same windows, such as the Noise and
     Deterministic baselines. `settings` may change the checkpoint's `data.*` settings.
     `closed_loop` also replays the test videos through the guide. So does `tasks`, a file whose
-    graphs then judge the answers. Test videos that any of the checkpoints was trained on are
-    refused, unless `allow_trained_videos` is set.
+    graphs then judge the answers. `stream` follows each video second by second. Test videos that
+    any of the checkpoints was trained on are refused, unless `allow_trained_videos` is set.
     """
     check_seed(seed)
     check_samples(samples)
@@ -111,9 +116,11 @@ def evaluate(
     model = load_model(checkpoint, target)
     problem, config = model.problem, model.config.updated(settings or {}).data
     closed_loop |= tasks is not None
-    if closed_loop and model.guide is None:
+    follows = model.guide is not None and model.guide.stored_follower is not None
+    if (closed_loop and model.guide is None) or (stream and not follows):
         add = command_line("mtid", "guide", "--ckpt", checkpoint, "--data", data, "--out", "NEW.pt")
-        raise InputError(f"The closed loop needs a guide, and {checkpoint} has none. Run: {add}")
+        needs = "a guide that can follow a stream" if stream else "a guide"
+        raise InputError(f"Replaying videos needs {needs}, and {checkpoint} has none. Run: {add}")
     names = problem.tasks, problem.steps, problem.task_mask
     graphs = {} if tasks is None else read_tasks(Path(tasks), *names)
     if config.window != model.config.data.window:
@@ -156,6 +163,9 @@ def evaluate(
     )
     knowledge = None if model.guide is None else model.guide.knowledge
     predictions = Predictions(dataset, problem, plans, routes, knowledge, graphs)
+    streamed, followed = None, []
+    if stream and model.guide:
+        streamed, followed = follow_videos(model.guide, dataset)
     return Evaluation(
         model=result,
         baselines=baselines,
@@ -165,10 +175,12 @@ def evaluate(
         guide=guide,
         calibration=routes and calibration(routes.confidence, predictions.right(routes.plans)),
         closed_loop=replay(model.guide, dataset, graphs) if closed_loop and model.guide else None,
+        stream=streamed,
         window=config.window,
         trained_window=model.config.data.window,
         trained_videos=trained_videos,
         predictions=predictions,
+        followed=followed,
     )
 
 

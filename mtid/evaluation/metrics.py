@@ -1,6 +1,6 @@
 """Success rate, mean accuracy and set mIoU, in percent. Plans are (windows, T) step ids."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
@@ -34,6 +34,25 @@ class Calibration:
     confidence: float
     surest_quarter_sr: float
     bins: list[ConfidenceBin]
+
+
+@dataclass(frozen=True)
+class ReliabilityBin:
+    low: float
+    high: float
+    seconds: int
+    confidence: float  # the mean
+    right: float
+
+
+@dataclass(frozen=True)
+class Reliability:
+    """A belief's stated confidence against its true rate, in percent."""
+
+    confidence: float
+    right: float
+    error: float  # the gap between the two within a bin, averaged over the seconds
+    bins: list[ReliabilityBin]
 
 
 def window_scores(predicted: Ints, true: Ints) -> Floats:
@@ -95,6 +114,14 @@ def calibration(confidence: Floats, right: Array) -> Calibration:
         bins.append(ConfidenceBin(number * width, (number + 1) * width, int(inside.sum()), *rates))
     surest = np.argsort(-confidence, kind="stable")[: max(1, len(right) // 4)]
     return Calibration(percent(confidence), percent(right[surest]), bins)
+
+
+def reliability(confidence: Floats, right: Array) -> Reliability:
+    """From each second's confidence, 0 to 1, and whether the belief was right."""
+    found = calibration(confidence, right)
+    bins = [ReliabilityBin(*astuple(one)) for one in found.bins]
+    error = sum(one.seconds * abs(one.confidence - one.right) for one in bins) / len(right)
+    return Reliability(found.confidence, 100 * float(right.mean()), error, bins)
 
 
 def _first_occurrences(plans: Ints) -> Ints:

@@ -3,14 +3,13 @@
 from pathlib import Path
 
 from mtid.evaluation.evaluate import Evaluation, Result
-from mtid_runtime.core.atomic import check_output, publish, starts_with
+from mtid.plots import PlotFile
 from mtid_runtime.core.text import printable
-from mtid_runtime.errors import InputError
 
 Table = tuple[list[str], list[list[str]]]
 
 SCORE_NOTE = "Percent, with 95% bootstrap intervals over videos. mIoU is the set IoU of each plan."
-_PLOT_MARK = "MTID error-by-position plot"
+ERROR_PLOT = PlotFile("MTID error-by-position plot")
 
 
 def summary(evaluation: Evaluation) -> str:
@@ -34,29 +33,17 @@ def confidence_note(evaluation: Evaluation) -> str | None:
     )
 
 
-def check_plot_output(path: Path) -> None:
-    if path.suffix.lower() not in (".png", ".svg"):
-        raise InputError(f"--plot {path}: the name must end in .png or .svg.")
-    check_output(path, starts_with(_PLOT_MARK.encode(), within=2048), "a plot")
-
-
 def plot_errors(evaluation: Evaluation, path: Path) -> None:
     """Draw the error rate at each position of the plan (Skip-Plan's Figure S1)."""
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    check_plot_output(path)
     results = evaluation.results()
     positions = range(1, len(evaluation.model.error_by_position) + 1)
-    with rc_context({"text.parse_math": False}), publish(path) as draft:
-        figure = Figure(figsize=(6, 4), layout="constrained")
+    with ERROR_PLOT.drawing(path, (6, 4)) as figure:
         axes = figure.subplots()
         lines = [axes.plot(positions, r.error_by_position, marker="o")[0] for r in results]
         axes.set(xlabel="Position in the plan", ylabel="Error rate (%)", ylim=(0, 100))
         axes.set_xticks(positions)
         axes.grid(alpha=0.3)
         axes.legend(lines, [printable(result.name) for result in results])
-        figure.savefig(draft, dpi=150, metadata={"Title": _PLOT_MARK})
 
 
 def _score_row(result: Result) -> list[str]:

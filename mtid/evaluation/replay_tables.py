@@ -7,6 +7,7 @@ from mtid.config import WindowSetting
 from mtid.evaluation.closed_loop import THRESHOLDS, ClosedLoop, LoopScores
 from mtid.evaluation.evaluate import Evaluation
 from mtid.evaluation.presentation import Table
+from mtid.evaluation.stream import WRONG_TASK_SECONDS, Comparison, Stream
 from mtid.evaluation.tally import GATE
 
 Block = str | Table
@@ -21,6 +22,15 @@ _LOOP_FIGURES = {
     "Finished early": "finished_early",
 }
 _GATE_FIGURES = {"Acted on": "acted_on", "Of those, recorded": "recorded", "Allowed": "allowed"}
+_STREAM_FIGURES = {
+    "Current step": "current",
+    "Next step": "next_step",
+    "F1 of steps done": "done_f1",
+    "Changes a minute": "changes",
+    "Ends early": "early_end",
+    "Notices the end": "end_noticed",
+    "Seconds after it": "end_delay",
+}
 
 
 class _Figures(Protocol):
@@ -33,6 +43,8 @@ def replay_blocks(evaluation: Evaluation) -> dict[str, list[Block]]:
     blocks = {}
     if evaluation.closed_loop is not None:
         blocks["closed_loop"] = _loop_blocks(evaluation.closed_loop, evaluation.window)
+    if evaluation.stream is not None:
+        blocks["stream"] = _stream_blocks(evaluation.stream)
     return blocks
 
 
@@ -84,6 +96,42 @@ def threshold_table(scores: LoopScores) -> Table:
     return ["Threshold", *_GATE_FIGURES], [
         [f"{one.threshold:.1f}", *(_cell(one, key) for key in _GATE_FIGURES.values())]
         for one in scores.thresholds
+    ]
+
+
+def _stream_blocks(stream: Stream) -> list[Block]:
+    fit = f"With the right task, on_task is True for {_cell(stream.on_task, 'right_task')}"
+    fit += " percent of the seconds."
+    if stream.on_task.wrong_task is not None:
+        fit += (
+            f" With a wrong one, it turns False within {WRONG_TASK_SECONDS} seconds in "
+            f"{_cell(stream.on_task, 'wrong_task')} percent of the tries."
+        )
+    sureness = [
+        [name, *(f"{value:.1f}" for value in (one.confidence, one.right, one.error))]
+        for name, one in (("current", stream.confidence), ("task", stream.task_confidence))
+    ]
+    return [
+        f"Stream: {stream.seconds:,} seconds and {stream.boundaries} steps in {stream.videos} "
+        "videos, with nothing told of what is done.",
+        _comparison_table("No task given", stream.no_task),
+        _comparison_table("Task given", stream.task_given),
+        'Percent, but for changes and seconds, with 95% intervals over videos. "Each second" has '
+        'no memory, and "No camera" has only the order and the usual durations. With hindsight, '
+        "as in `mtid follow`, the current step is right for "
+        f"{_cell(stream.no_task.hindsight, 'current')} percent of the labelled seconds, or "
+        f"{_cell(stream.task_given.hindsight, 'current')} with the task given.",
+        fit,
+        (["Belief, with no task", "Mean confidence", "Right", "Calibration error"], sureness),
+    ]
+
+
+def _comparison_table(title: str, found: Comparison) -> Table:
+    columns = {"Follower": found.follower, "Each second": found.each_second}
+    columns["No camera"] = found.no_camera
+    return [title, *columns], [
+        [name, *(_cell(scores, key) for scores in columns.values())]
+        for name, key in _STREAM_FIGURES.items()
     ]
 
 

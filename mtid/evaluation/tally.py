@@ -29,6 +29,10 @@ class Tally:
     def add_percent(self, group: Hashable = None, /, **shares: float) -> None:
         self.add(group, **{figure: 100 * share for figure, share in shares.items()})
 
+    def mean(self, figure: str) -> float | None:
+        count = self.counts.get((None, figure))
+        return self.totals[None, figure] / count if count else None
+
 
 @dataclass(frozen=True)
 class Estimate:

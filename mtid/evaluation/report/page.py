@@ -1,9 +1,8 @@
 """Fill `report.html` with an evaluation."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from importlib.resources import files
 from pathlib import Path
 
@@ -14,11 +13,13 @@ from matplotlib.figure import Figure
 from mtid import pages
 from mtid.evaluation import presentation, replay_tables
 from mtid.evaluation.evaluate import Evaluation
-from mtid.evaluation.metrics import Calibration
+from mtid.evaluation.metrics import ConfidenceBin, ReliabilityBin
 from mtid.evaluation.predictions import Predictions
 from mtid.evaluation.report import breakdown, graph
 from mtid.evaluation.report.breakdown import TaskErrors, VideoErrors
 from mtid.evaluation.report.order import LEAST_SHARE, Order, task_order
+from mtid.evaluation.stream import Followed
+from mtid.plots import clock
 from mtid.tasks.listing import ListedTask, list_task
 from mtid_runtime.errors import InputError
 
@@ -34,6 +35,16 @@ class TaskSection:
     videos: list[VideoErrors]
     numbers: dict[int, int]
     graphs: dict[str, ListedTask]  # by caption
+
+
+@dataclass(frozen=True)
+class FollowingSection:
+    """`numbers` labels the `own` steps of these videos from 1, then others that were believed."""
+
+    task: str
+    videos: list[Followed]
+    numbers: dict[str, int]
+    own: int
 
 
 def check_report_output(path: Path) -> None:
@@ -53,7 +64,7 @@ def write_report(evaluation: Evaluation, path: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["clock"] = _clock
+    environment.filters["clock"] = clock
     environment.globals |= {"graph": graph, "table": pages.table}
     body = environment.get_template("report.html").render(
         evaluation=evaluation,
@@ -66,7 +77,8 @@ def write_report(evaluation: Evaluation, path: Path) -> None:
         sections=_task_sections(predictions),
         steps=breakdown.by_step(predictions),
         confusions=breakdown.confusions(predictions),
-        confidence_plot=evaluation.calibration and _confidence_plot(evaluation.calibration),
+        confidence_plot=_confidence_plot,
+        following=_following_sections(evaluation),
         least_share=LEAST_SHARE,
     )
     style = (files(__package__) / "report.css").read_text("utf-8")
@@ -107,20 +119,28 @@ def _training_sequences(predictions: Predictions) -> Sequence[Sequence[Sequence[
     return sequences
 
 
-def _confidence_plot(calibration: Calibration) -> Markup:
-    bins, most = calibration.bins, max(group.windows for group in calibration.bins)
-    x, y = [group.confidence for group in bins], [group.sr for group in bins]
+def _following_sections(evaluation: Evaluation) -> list[FollowingSection]:
+    by_task = defaultdict(list)
+    for video in sorted(evaluation.followed, key=lambda video: video.current or 0):
+        by_task[video.task].append(video)
+    sections = []
+    for task, videos in by_task.items():
+        true = [span for video in videos for span in video.true]
+        own = [span.step for span in sorted(true, key=lambda span: span.start)]
+        others = [span.step for video in videos for span in (*video.no_task, *video.task_given)]
+        numbers = {step: number for number, step in enumerate(dict.fromkeys(own + others), 1)}
+        sections.append(FollowingSection(task, videos, numbers, len(set(own))))
+    return sections
+
+
+def _confidence_plot(bins: Sequence[ConfidenceBin | ReliabilityBin], label: str) -> Markup:
+    _, _, counts, x, y = zip(*map(astuple, bins), strict=True)
     with pages.plot_style():
         figure = Figure(figsize=(3.8, 3.6), layout="constrained")
         axes = figure.subplots()
         axes.plot([0, 100], [0, 100], "--", color=pages.GREY, linewidth=1)
-        axes.scatter(x, y, [10 + 240 * g.windows / most for g in bins], pages.BLUE, clip_on=False)
-        axes.set(xlabel="Confidence (%)", ylabel="Routes right (%)", xlim=(0, 100), ylim=(0, 100))
+        axes.scatter(x, y, [10 + 240 * n / max(counts) for n in counts], pages.BLUE, clip_on=False)
+        axes.set(xlabel="Confidence (%)", ylabel=f"{label} (%)", xlim=(0, 100), ylim=(0, 100))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.3)
         return pages.svg(figure)
-
-
-def _clock(seconds: float) -> str:
-    minutes, rest = divmod(max(0, math.floor(seconds)), 60)
-    return f"{minutes}:{rest:02}"
