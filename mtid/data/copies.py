@@ -19,8 +19,8 @@ _LEAST_SECONDS = 8  # that copies have in common, which must also be half of the
 _MOST_APART = 0.1  # their lasting difference, as a share of their variance over time
 _MOST_APART_IF_STILL = 0.002  # for pictures without any flicker, such as a simulator's
 _QUIET = 3.0  # times the flicker that an eighth of the seconds stay below
-_LEAST_SHARED = 0.85  # of one's flicker that the other has too
-_LEAST_SIGNIFICANCE = 5.0  # of that, in standard deviations
+_LEAST_SHARED = 0.9  # of one's flicker that the other has too
+_LEAST_SIGNIFICANCE = 8.5  # in standard errors; neighbouring seconds make those 1.4 times too small
 _PROBES = 4  # moments of each video that are looked up
 _CELLS = 2**22  # distances at a time
 
@@ -118,6 +118,12 @@ def _greatest_changes(video: Floats) -> tuple[Ints, Floats]:
 
 def _are_copies(a: Floats, b: Floats, lag: int) -> bool:
     """Whether a's second t is b's second t + lag, give or take a second."""
+
+    def distance(lag: int) -> float:
+        first, last = max(0, -lag), min(len(a), len(b) - lag)
+        return float(np.square(a[first:last] - b[first + lag : last + lag], dtype=float).mean())
+
+    lag = min((lag, lag - 1, lag + 1), key=distance)
     return _follows(a, b, lag) or _follows(b, a, -lag)
 
 
@@ -135,20 +141,23 @@ def _follows(copy: Floats, source: Floats, lag: int) -> bool:
     ours, theirs = (np.diff(part, n=2, axis=0) for part in (seen, expected))
     flicker = np.square(theirs).sum(axis=1)
     quiet = flicker <= _QUIET * np.sort(flicker)[max(1, len(flicker) // 8)]
-    ours, theirs = ours[quiet].ravel(), theirs[quiet].ravel()
-    if theirs @ theirs < 1e-6 * variance * len(theirs):
+    if np.square(theirs[quiet]).mean() < 1e-6 * variance:
         is_near = np.square(difference).mean() < _MOST_APART * variance
         return bool(is_near and lasting < _MOST_APART_IF_STILL * variance)
-    whole, own = theirs @ theirs, ours @ ours
-    # What chance makes of the product, from all the copy's flicker and from its added noise alone.
-    chance, blur = np.sqrt(whole * np.array([own, max(0, own - whole)]) / len(ours))
-    return bool(ours @ theirs > max(_LEAST_SHARED * whole - 3 * blur, _LEAST_SIGNIFICANCE * chance))
+    # Takes of one motion agree over all seconds, and any two videos may in a few quiet ones.
+    return all(_has_flicker(ours[s].ravel(), theirs[s].ravel()) for s in (slice(None), quiet))
+
+
+def _has_flicker(ours: Floats, theirs: Floats) -> bool:
+    """Regress ours on theirs. A copy has a slope of 1, whatever noise it adds, and a take of 0."""
+    slope = ours @ theirs / (theirs @ theirs)
+    error = np.sqrt(np.square(ours - slope * theirs).mean() / (theirs @ theirs))
+    return bool(slope > max(_LEAST_SHARED - 3 * error, _LEAST_SIGNIFICANCE * error))
 
 
 def _aligned(seen: Floats, source: Floats) -> Floats:
-    """`source`, which has one more row at each end, moved by up to a second to be like `seen`."""
-    middle, moved = source[1:-1], []
-    for way in (source[:-2] - middle, source[2:] - middle):
-        share = np.vdot(seen - middle, way) / (np.vdot(way, way) or 1)
-        moved.append(middle + np.clip(share, 0, 1) * way)
-    return min(moved, key=lambda rows: float(np.square(seen - rows).sum()))
+    """`source`, which has one more row at each end, moved by part of a second to be like `seen`."""
+    earlier, middle, later = source[:-2], source[1:-1], source[2:]
+    speed = (later - earlier) / 2  # from both sides, or averaging out noise would pass for a shift
+    shift = np.clip(np.vdot(seen - middle, speed) / (np.vdot(speed, speed) or 1), -0.5, 0.5)
+    return np.asarray(middle + abs(shift) * ((later if shift > 0 else earlier) - middle))

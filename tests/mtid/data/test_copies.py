@@ -63,6 +63,15 @@ def test_takes_that_differ_only_in_noise_are_not_copies(noise):
     assert groups_of(robot_takes(30, noise), FPS) == [*range(30)]
 
 
+@pytest.mark.parametrize("name", ["cooking", "salads-dev", "gtea-dev"])
+def test_real_videos_are_apart_even_in_pieces_and_their_copies_are_found(shared, name):
+    videos = [np.load(path).astype(float) for path in sorted(shared.glob(f"data/{name}/*/*.npy"))]
+    copies = [noisy(0.6 * rows[3:-5] + 0.4 * rows[4:-4]) for rows in videos]
+    assert groups_of(videos + copies) == 2 * [*range(len(videos))]
+    pieces = [rows[start : start + 20] for rows in videos for start in range(0, len(rows) - 20, 20)]
+    assert groups_of(pieces) == [*range(len(pieces))]
+
+
 def test_pictures_without_noise_are_copies_only_if_they_stay_the_same():
     def take(order, seed):
         return [frame[::16, ::16].ravel() for frame in performance("stack", order, seed)][::5]
