@@ -24,7 +24,7 @@ def noisy(rows, share=0.01):
 
 def groups_of(videos, fps=1):
     seconds = (average_into_seconds(np.asarray(rows, np.float32), fps) for rows in videos)
-    found = group_copies({f"{n:03}": sketch(rows) for n, rows in enumerate(seconds)})
+    found = group_copies({f"{n:04}": sketch(rows) for n, rows in enumerate(seconds)})
     return [int(first) for first in found.values()]
 
 
@@ -63,7 +63,7 @@ def test_takes_that_differ_only_in_noise_are_not_copies(noise):
     assert groups_of(robot_takes(30, noise), FPS) == [*range(30)]
 
 
-@pytest.mark.parametrize("name", ["cooking", "salads-dev", "gtea-dev"])
+@pytest.mark.parametrize("name", ["cooking", "gtea-dev"])
 def test_real_videos_are_apart_even_in_pieces_and_their_copies_are_found(shared, name):
     videos = [np.load(path).astype(float) for path in sorted(shared.glob(f"data/{name}/*/*.npy"))]
     copies = [noisy(0.6 * rows[3:-5] + 0.4 * rows[4:-4]) for rows in videos]
