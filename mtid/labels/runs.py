@@ -56,6 +56,8 @@ class RunSteps:
                 self._given_task = data.get("task", self._given_task)
                 if "done" in data:
                     self._correct(data["done"] or [])
+            case "begin" if data["step"] is None:  # withdrawn
+                self._begun.clear()
             case "begin":
                 self._begun[data["step"]] = self.rows
             case "done" | "avoid":

@@ -5,6 +5,7 @@ import dataclasses
 import shutil
 import threading
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from mtid_runtime.errors import BundleError, CameraError, InputError
 from tests.manual import ROOT
 from tests.robot.blocks import STEPS, TASK, stretches
 from tests.robot.serving import film, refused, serving
-from tests.videos import LEAD_IN, STEP_SECONDS
+from tests.videos import LEAD_IN, STEP_SECONDS, noisy, plain
 
 IN_SECOND_STEP = LEAD_IN + 2 * STEP_SECONDS - 1
 
@@ -83,6 +84,12 @@ def test_told_facts_reach_the_follower(sightless, rows):
         assert seen.next_confidence <= followed.next_confidence
         session.avoid(STEPS[1])
         assert session.belief.current != STEPS[1] and session.route().blocked == STEPS[1:]
+        session.update(avoid=[])
+        for withdraw in (partial(session.begin, None), partial(session.update, skip=STEPS[2:])):
+            session.begin(STEPS[2])
+            assert session.belief.current == STEPS[2]
+            withdraw()
+            assert session.belief.current != STEPS[2] and session.belief.done == STEPS[:1]
         session.update(done=STEPS[:2])
         assert session.belief.done == STEPS[:2]
         session.reset(task=TASK, done=None)
@@ -90,10 +97,32 @@ def test_told_facts_reach_the_follower(sightless, rows):
         assert STEPS[0] in session.belief.done
 
 
+@pytest.mark.filterwarnings("ignore::mtid_runtime.MtidWarning")
+def test_a_run_that_begins_with_the_lens_covered_has_no_confidence(planner, tmp_path):
+    """Its follower has not seen a second yet, and would answer from the history alone."""
+    with Session(planner, follow=True, max_age=None, journal=tmp_path) as session:
+        for number in range(9):
+            session.add_frame(noisy(plain(0)), number / 2)
+        for done in ([], STEPS):
+            session.reset(task=TASK, done=done)
+            route = session.route()
+            assert (route.familiar, route.finished, route.next_confidence) == (False, False, 0)
+    report = replay(tmp_path, planner)
+    assert (report.answers, report.different) == (2, 0)
+
+
+def test_a_scene_of_ones_own_does_not_finish_a_job_that_the_follower_doubts(sightless, rows):
+    with Session(sightless, follow=True, max_age=None) as session:
+        session.reset(task=TASK, done=STEPS)
+        assert session.route(rows[-3:]).finished
+        give(session, np.zeros_like(rows[:1]))
+        assert not session.route(rows[-3:]).finished
+
+
 def test_replies_have_the_belief(planner, sightless, rows):
     with serving(planner) as client:
         begun = client.put("/session", json={"task": TASK, "follow": True}).json()
-        assert begun["follow"] and begun["belief"]["done"] == []
+        assert begun["follow"] and not begun["live"] and begun["belief"]["done"] == []
         assert refused(client.post("/session/route"), 409)
         for stretch in stretches()[:3]:
             film(client, stretch)
@@ -106,6 +135,9 @@ def test_replies_have_the_belief(planner, sightless, rows):
         for second, row in enumerate(rows[:IN_SECOND_STEP].tolist()):
             client.post("/session/row", json={"row": row, "timestamp": second})
         assert client.post("/session/route").json()["steps"] == STEPS[1:]
+        for step in (STEPS[2], None):
+            told = client.post("/session/begin", json={"step": step}).json()
+            assert told["live"] and told["belief"]["current"] == step
 
 
 def test_a_follower_comes_back_and_its_run_replays_and_converts(

@@ -5,10 +5,12 @@ import os
 import signal
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from mtid_runtime import Belief, Route
 from tests.robot.blocks import STEPS, TASK, picture_file, running, stretches
 from tests.videos import jpeg, noisy, plain
 from tests.waiting import wait_for
@@ -235,6 +237,8 @@ def test_a_followed_run_is_back_after_a_kill(blocks_bundle, tmp_path):
         robot.reported("belief", DiagnosticStatus.OK, STEPS[0], showing=frame)
         robot.tell("begin", STEPS[1])
         believed(current=STEPS[1], done=STEPS[:1])
+        robot.tell("begin", "")
+        believed(current=None, done=STEPS[:1])
         robot.tell("done", done)
         believed(done=STEPS[:2])
     with node_process(*options):
@@ -245,6 +249,18 @@ def test_a_followed_run_is_back_after_a_kill(blocks_bundle, tmp_path):
         robot.routed(stretches()[2][-1][0], done=STEPS[1:2], steps=STEPS[2:])
         assert robot.call(Trigger, "reset").success
         believed(done=[])
+
+
+def test_a_follower_that_doubts_gives_no_next_step():
+    from mtid_runtime.robot.ros.diagnostics import why_withheld
+
+    def withheld(sureness, on_task=True, follow=True):
+        finished = Route(TASK, [], [], True, sureness, sureness, True, [])
+        belief = Belief(TASK, None, STEPS, 1.0, 1.0, True, on_task) if follow else None
+        return why_withheld(finished, SimpleNamespace(belief=belief))
+
+    assert withheld(0.6) is None and withheld(0.4, follow=False) is None
+    assert "in doubt" in withheld(0.4).message and "no longer fits" in withheld(1, False).message
 
 
 @pytest.mark.parametrize(

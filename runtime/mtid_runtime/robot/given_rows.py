@@ -44,16 +44,25 @@ class GivenRows:
         self._latest, self._arrived = timestamp, time.monotonic()
         return missed
 
+    @property
+    def problem(self) -> str | None:
+        return self._problem(len(self._rows))
+
     def observation(self) -> Floats:
         rows = list(self._rows)
-        if self.max_age is not None and self.age > self.max_age:
-            raise CameraError(
+        if problem := self._problem(len(rows)):
+            raise CameraError(problem)
+        return np.array(rows)
+
+    def _problem(self, count: int) -> str | None:
+        if self.max_age is not None and self.max_age < self.age < math.inf:
+            return (
                 f"The rows are stale: the last with a new timestamp came {self.age:.1f} s ago. "
                 "Give one each second."
             )
-        if len(rows) < OBSERVATION_SECONDS:
-            raise CameraError(
-                f"The rows cover {len(rows)} s without a gap, and an observation needs "
+        if count < OBSERVATION_SECONDS:
+            return (
+                f"The rows cover {count} s without a gap, and an observation needs "
                 f"{OBSERVATION_SECONDS} s. Give one each second, with its time in seconds."
             )
-        return np.array(rows)
+        return None

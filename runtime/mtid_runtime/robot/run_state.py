@@ -40,7 +40,7 @@ class RunState:
         self._second = self._next_position = self._told = 0
         self._begun: str | None = None
         self._start: Event | None = None
-        self._ids: dict[str, tuple[str, str]] = {}
+        self._ids: dict[str, tuple[str, str | None]] = {}
 
     def event(
         self, kind: Change | Sighting, data: dict[str, Any], features: Floats | None = None
@@ -72,9 +72,9 @@ class RunState:
         run = self._changed(changes, self.follower is not None)
         return self.event("update", *_stored({name: getattr(run, name) for name in changes}))
 
-    def step(self, kind: Change, step: str, id: Id) -> Event | None:
+    def step(self, kind: Change, step: str | None, id: Id) -> Event | None:
         """The event that tells of one step, or None if its `id` has been applied."""
-        step, id = self._names.spelling(step, kind), _as_id(id)
+        step, id = self._spelling(kind, step), _as_id(id)
         if id is not None and (earlier := self._ids.get(id)) is not None:
             if earlier == (kind, step):
                 return None
@@ -138,6 +138,9 @@ class RunState:
     def _names(self) -> StepNames:
         return StepNames(self._planner.router.knowledge.steps)
 
+    def _spelling(self, kind: Change, step: object) -> str | None:
+        return None if kind == "begin" and step is None else self._names.spelling(step, kind)
+
     def _changed(self, changes: dict[str, Any], follow: bool = False) -> Run:
         if not changes and not follow:  # which needs no guide
             return self.progress
@@ -154,8 +157,17 @@ class RunState:
             unknown = "done" not in changes and not run.done and self._second > 0
             self.follower = self._planner.follower(run.task, None if unknown else run.done)
             self._told, self._begun = 0, None
+        if self._begun in (*run.avoid, *run.skip):
+            self._begin(None)
+
+    def _begin(self, step: str | None) -> None:
+        self._begun = step
+        if self.follower is not None:
+            self.follower.begin(step)
 
     def _tell(self, kind: Change, name: str) -> None:
+        if kind == "begin":
+            return self._begin(self._spelling(kind, name))
         run, step = self.progress, self._names.spelling(name, kind)
         changes: dict[str, Any] = {}
         if kind == "done" and run.done is not None:
@@ -167,19 +179,11 @@ class RunState:
                 other: tuple(kept for kept in getattr(run, other) if kept != step),
             }
         self.progress = dataclasses.replace(run, **changes)
-        if self.follower is None:
-            return
-        if kind == "begin":
-            self.follower.begin(step)
-            self._begun = step
-            return
-        if kind == "done":
+        if kind == "done" and self.follower is not None:
             self.follower.mark_done(step)
             self._told += 1
-        elif step == self._begun:
-            self.follower.begin(None)
         if step == self._begun:
-            self._begun = None
+            self._begin(None)
 
     def _wait(self, seconds: int) -> None:
         self._second += seconds
@@ -216,6 +220,8 @@ def _goal(event: Event) -> bytes | None:
 
 def _no_surer(route: Route, limit: Route) -> Route:
     """`route` took a believed history for a fact, so it gets no more confidence than `limit`."""
+    if route.finished and not limit.finished:
+        return limit
     return dataclasses.replace(
         route,
         confidence=min(route.confidence, limit.confidence),

@@ -103,6 +103,13 @@ class Session:
         state = self._state
         return NEW_RUN if state is None else state.progress
 
+    @property
+    def live(self) -> bool:
+        """Whether fresh frames or rows come. While none do, `belief` is that of the last ones."""
+        if self._has_rows():
+            return self._rows.problem is None
+        return self._camera is not None and self._camera.ready
+
     def add_frame(
         self, frame: ArrayLike, timestamp: float, *, channels: Channels = "rgb", source: str = ""
     ) -> None:
@@ -125,8 +132,8 @@ class Session:
             if (missed := self._rows.add(features, timestamp)) is not None:
                 self._see(features, missed, {"timestamp": float(timestamp)})
 
-    def begin(self, step: str, id: Id = None) -> None:
-        """Say that a step is now under way."""
+    def begin(self, step: str | None, id: Id = None) -> None:
+        """Say that a step is now under way. None withdraws it."""
         self._tell("begin", step, id)
 
     def mark_done(self, step: str, id: Id = None) -> None:
@@ -179,11 +186,14 @@ class Session:
             start = as_observation(start, self.planner.manifest.observation_dim, "start")
 
         def ask(scene: Floats) -> tuple[Route, Event, int | None]:
-            if start is None and self.belief is not None and self._camera is not None:
+            watched = start is None and self.belief is not None
+            if watched and self._camera is not None:
                 self._camera.flush()
+            # A follower knows only whole seconds since it began, and the lens may be covered now.
+            watched = watched and self.planner.router.recognises(scene.reshape(1, -1))[0]
             with self._lock:
                 state, number = self._running(), self._log.run if self._log else None
-                run, seen = state.progress, start if state.follower else scene
+                run, seen = state.progress, None if watched and state.follower else scene
                 event = state.event("answer", {"length": length, "top": top}, seen)
                 if state.follower:
                     return state.route(run, seen, length, top), event, number
@@ -257,7 +267,7 @@ class Session:
         if self._camera is not None and (wanted or self._camera.on_second == self._see):
             self._camera.on_second = self._see if wanted else None
 
-    def _tell(self, kind: Change, step: str, id: Id) -> None:
+    def _tell(self, kind: Change, step: str | None, id: Id) -> None:
         self._change(lambda state: state.step(kind, step, id))
 
     def _change(self, make: Callable[[RunState], Event | None]) -> None:

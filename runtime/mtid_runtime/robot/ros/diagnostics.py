@@ -13,6 +13,8 @@ from mtid_runtime.routing.route import Route
 OK, WARN = DiagnosticStatus.OK, DiagnosticStatus.WARN
 ERROR, STALE = DiagnosticStatus.ERROR, DiagnosticStatus.STALE
 
+_SURE_END = 0.5  # the `next_confidence` from which a follower's "finished" is passed on
+
 
 class _State(NamedTuple):
     level: bytes
@@ -48,6 +50,26 @@ def diagnose(
     return report
 
 
+def why_withheld(route: Route, session: Session) -> _State | None:
+    """Why a route gives nothing for ~/next_step, which has no room for a doubt."""
+    if not route.familiar:
+        return _State(
+            WARN, "The scene is unfamiliar: it, or the goal, is unlike the training data."
+        )
+    if (belief := session.belief) is not None:
+        if not belief.on_task:
+            return _State(WARN, f"What the camera shows no longer fits {belief.task}.")
+        if route.finished and route.next_confidence < _SURE_END:
+            return _State(WARN, "The job may be finished, but the camera leaves that in doubt.")
+    if not (route.finished or route.steps):
+        return _State(ERROR, f"Nothing can be done.{_blocked(route)}")
+    return None
+
+
+def _blocked(route: Route) -> str:
+    return f" These steps are blocked: {', '.join(route.blocked)}." if route.blocked else ""
+
+
 def _camera(session: Session, refusal: str | None) -> _State:
     camera = session.camera
     age, problem = camera.age, camera.problem
@@ -67,17 +89,14 @@ def _route(session: Session, route: Route | MtidError) -> _State:
         return _State(ERROR, f"No route. {session.not_resumed} Call ~/reset to begin a run.")
     if isinstance(route, MtidError):
         return _State(WARN if isinstance(route, CameraError) else ERROR, f"No route. {route}")
-    if not route.familiar:
-        return _State(
-            WARN, "The scene is unfamiliar: it, or the goal, is unlike the training data."
-        )
+    if (withheld := why_withheld(route, session)) is not None:
+        return withheld
     if route.finished:
         return _State(OK, "Finished.")
-    blocked = f" These steps are blocked: {', '.join(route.blocked)}." if route.blocked else ""
-    if not route.steps:
-        return _State(ERROR, f"Nothing can be done.{blocked}")
     values = {"next_confidence": f"{route.next_confidence:.2f}"}
-    return _State(WARN if blocked else OK, f"Next: {route.steps[0]}.{blocked}", values)
+    return _State(
+        WARN if route.blocked else OK, f"Next: {route.steps[0]}.{_blocked(route)}", values
+    )
 
 
 def _belief(session: Session) -> _State | None:
@@ -88,7 +107,7 @@ def _belief(session: Session) -> _State | None:
         "done": len(belief.done),
         "confidence": f"{belief.confidence:.2f}",
     }
-    if not session.camera.ready:
+    if not session.live:
         return _State(STALE, "The camera is not ready, so steps may be passing unseen.", values)
     if not belief.familiar:
         return _State(WARN, "The scene is unfamiliar, so it adds no evidence.", values)

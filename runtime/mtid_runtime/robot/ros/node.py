@@ -20,7 +20,7 @@ from mtid_runtime.planner import Planner
 from mtid_runtime.report import as_json
 from mtid_runtime.robot.journal.writer import Journal
 from mtid_runtime.robot.ros.camera_topics import CameraTopics
-from mtid_runtime.robot.ros.diagnostics import diagnose
+from mtid_runtime.robot.ros.diagnostics import diagnose, why_withheld
 from mtid_runtime.robot.ros.images import image_pixels
 from mtid_runtime.robot.run_state import NEW_RUN
 from mtid_runtime.robot.session import Session
@@ -108,7 +108,7 @@ class RouteNode:
         self._diagnostics = node.create_publisher(DiagnosticArray, "/diagnostics", 10)
         self._topics = CameraTopics(node, partial(self._guarded, "image", self._add_frame))
         commands: dict[str, tuple[Any, Callable[[Any], None]]] = {
-            "begin": (String, lambda text: session.begin(**_step(text.data))),
+            "begin": (String, lambda text: session.begin(**_step(text.data or None))),
             "done": (String, lambda text: session.mark_done(**_step(text.data))),
             "avoid": (String, lambda text: session.avoid(**_step(text.data))),
             "skip": (String, lambda text: session.skip(**_step(text.data))),
@@ -222,15 +222,13 @@ class RouteNode:
             report = as_json(route, self._planner)
             report |= {"done": told.done, "avoid": told.avoid, "skip": told.skip}
             self._routes.publish(String(data=json.dumps(report)))
-            belief = session.belief
-            trusted = route.familiar and (belief is None or belief.on_task)
-            if trusted and (route.finished or route.steps):
+            if why_withheld(route, session) is None:
                 self._next_steps.publish(String(data="" if route.finished else route.steps[0]))
         return route
 
     def _publish_belief(self) -> None:
         if (belief := self._session.belief) is not None:
-            report = dataclasses.asdict(belief) | {"live": self._camera.ready}
+            report = dataclasses.asdict(belief) | {"live": self._session.live}
             self._beliefs.publish(String(data=json.dumps(report)))
 
 
@@ -245,10 +243,10 @@ def _check(fixed: dict[str, Any]) -> None:
         raise InputError("join needs follow:=true, since only the camera can tell what is done.")
 
 
-def _step(text: str) -> dict[str, Any]:
+def _step(text: str | None) -> dict[str, Any]:
     """A step's name, or JSON that also gives an id, so that the message may be sent again."""
     try:
-        fields = json.loads(text) if text.lstrip().startswith("{") else None
+        fields = json.loads(text) if text and text.lstrip().startswith("{") else None
     except (ValueError, RecursionError):
         fields = None
     if fields is None:

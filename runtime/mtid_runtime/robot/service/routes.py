@@ -33,6 +33,7 @@ from mtid_runtime.robot.service.gate import BODY, FRAMES_PATH, Gate, reply
 from mtid_runtime.robot.service.metrics import Metered, Metrics
 from mtid_runtime.robot.service.parsing import read_base64_picture, read_request
 from mtid_runtime.robot.service.schemas import (
+    Begun,
     CameraState,
     Ended,
     Health,
@@ -243,7 +244,7 @@ class _Service:
         """End the run, forget the camera's frames, and free the session's place."""
         return reply(asdict(Ended(await self._on("changes", self._sessions.end, session))))
 
-    async def begin(self, body: Step, session: Name = DEFAULT_NAME) -> Response:
+    async def begin(self, body: Begun, session: Name = DEFAULT_NAME) -> Response:
         """Say that a step is now under way."""
         return await self._change(Session.begin, body, session)
 
@@ -329,8 +330,9 @@ class _Service:
 def _progress(session: Session) -> Response:
     run = session.progress
     goal = run.goal if isinstance(run.goal, str | None) else run.goal.tolist()
-    belief = _belief(session)
-    return reply(vars(run) | {"goal": goal} | ({"follow": True} if belief else {}) | belief)
+    if following := _belief(session):
+        following = {"follow": True, "live": session.live} | following
+    return reply(vars(run) | {"goal": goal} | following)
 
 
 def _belief(session: Session) -> dict[str, Any]:

@@ -106,6 +106,12 @@ class Step(Record):
 
 
 @dataclass(frozen=True)
+class Begun(Step):
+    step: Name | None  # type: ignore[assignment]
+    """Null withdraws the step that was begun."""
+
+
+@dataclass(frozen=True)
 class Row(Record):
     row: Annotated[Numbers, _expected("a list of numbers")]
     """One second of features: a third of an observation."""
@@ -127,8 +133,10 @@ class BeliefReply(Record):
 @dataclass(frozen=True)
 class SessionReply(RunSettings):
     follow: bool = False
+    live: bool = False
+    """False while no fresh frames or rows come, so that steps may be passing unseen."""
     belief: BeliefReply | None = None
-    """Only a run that follows has `follow` and `belief`."""
+    """Only a run that follows has `follow`, `live` and `belief`."""
 
 
 @dataclass(frozen=True)
