@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mtid_runtime.bundle.follower import StoredFollower
-from mtid_runtime.core.arrays import Array, Floats, Ints
+from mtid_runtime.core.arrays import Array, Flags, Floats, Ints
 from mtid_runtime.routing.order import END, MEMORY
 from mtid_runtime.routing.scoring import Scoring
 
@@ -154,6 +154,21 @@ class Chains:
     def upcoming(self, cells: Cells) -> Floats:
         """(C, S, S): the probability of each slot after each slot's step."""
         return self._following(self._free(cells))
+
+    def mended(
+        self, task: int, history: Sequence[int], likely: Flags, earlier: Sequence[int]
+    ) -> list[int]:
+        """`history` with just the `likely` steps, (S,). One that `earlier` has is not added.
+
+        Any one history has some step wrong, so what most of them agree on is the better guess.
+        """
+        order, slots = self.order, self.order.slots[task]
+        steps = [step for step in history if likely[slots[step]]]
+        for step in order.step_ids[task, likely & order.is_step[task]].tolist():
+            if step not in steps and step not in earlier:
+                later = order.over[task, slots[steps], slots[step]] > 0.5
+                steps.insert(int(later.argmax()) if later.any() else len(steps), step)
+        return steps
 
     def _free(self, cells: Cells) -> Cells:
         """(C, S): the last phase, with its step completed, joined to the rest after it."""

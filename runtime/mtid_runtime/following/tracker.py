@@ -200,14 +200,18 @@ class Estimate:
 
     @cached_property
     def done(self) -> list[int]:
-        """The likeliest history that leads to `current`."""
+        """The likeliest history that leads to `current`, as all the others correct it."""
         mass, slots = self.cells.mass[self.task], self.chains.order.slots[self.task]
         fitting = np.zeros(mass.shape, bool)
         if self.current is None or self.begun is not None:
             fitting[:, [LEAD_IN, REST]] = fitting[END] = True
         else:
             fitting[slots[self.current], PHASES] = True
-        return [*self.settled, *self.cells.history[self.task].flat[(mass * fitting).argmax()]]
+        history = self.cells.history[self.task].flat[(mass * fitting).argmax()]
+        likely = self.done_chances > 0.5
+        if self.current is not None and self.current not in history:
+            likely[slots[self.current]] = False
+        return [*self.settled, *self.chains.mended(self.task, history, likely, self.settled)]
 
     @cached_property
     def done_chances(self) -> Floats:
