@@ -1,6 +1,6 @@
 """From a stream's rows to evidence for each cell of each step."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,6 +55,9 @@ class Eye:
         apart = rows - self._lately
         self._lately = self._lately + min(len(rows) / self._pace.usual_seconds, 0.5) * apart.mean(0)
         return float(np.sqrt(np.square(apart).mean()))
+
+    def memory(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("_total", "_seconds", "_lately")}
 
     def like_tasks(self) -> Floats:
         """(C,): the cosine between the stream so far and each task."""

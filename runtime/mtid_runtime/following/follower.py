@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -148,6 +149,22 @@ class Follower:
         if route.finished:
             return _scaled(route, sure / max(route.confidence, 1e-9), sure)
         return _scaled(route, exact, sure)
+
+    def memory(self) -> dict[str, Any]:
+        """What it has seen and been told, as JSON's types and arrays, until its next change.
+
+        A journal keeps this, so that a restart need not go through every second again.
+        """
+        with self._lock:
+            return self._tracker.memory() | {"scene": list(self._scene), "familiar": self._familiar}
+
+    def recall(self, memory: dict[str, Any]) -> None:
+        """Go on from the `memory` of a follower of the same guide and task."""
+        with self._lock:
+            self._tracker.recall(memory)
+            self._scene = deque(memory["scene"], maxlen=OBSERVATION_SECONDS)
+            self._familiar = memory["familiar"]
+            self._believe()
 
     def _right_anyway(self, estimate: Estimate, route: Route, to_the_end: bool) -> float:
         """The probability of a route's first step, if its history is not quite the true one."""

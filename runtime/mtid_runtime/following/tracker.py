@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -87,6 +87,23 @@ class Tracker:
         self._just_done = list(ids)
         if self._begun is not None and (self._begun == steps).all():
             self._begun = None
+
+    def memory(self) -> dict[str, Any]:
+        """Everything that a stream changes, here and in the eye. See `Follower.memory`."""
+        own = ("_fit", "_seconds", "gap", "_foreign", "_begun", "_settled", "facts", "_just_done")
+        cells = self.cells._asdict() | {"history": self.cells.history.ravel().tolist()}
+        return {
+            "own": {name: getattr(self, name) for name in own},
+            "eye": self.eye.memory(),
+            "cells": cells,
+        }
+
+    def recall(self, memory: dict[str, Any]) -> None:
+        vars(self).update(memory["own"])
+        vars(self.eye).update(memory["eye"])
+        self._settled = [[Entry(*entry) for entry in entries] for entries in self._settled]
+        history = np.fromiter(map(tuple, memory["cells"]["history"]), object)
+        self.cells = Cells(**memory["cells"] | {"history": history.reshape(self.chains.shape)})
 
     def task_clues(self) -> TaskClues:
         seen = self._seconds / (self._seconds + 2 * self.usual_seconds)
