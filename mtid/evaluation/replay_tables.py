@@ -9,6 +9,7 @@ from mtid.evaluation.evaluate import Evaluation
 from mtid.evaluation.presentation import Table
 from mtid.evaluation.stream import WRONG_TASK_SECONDS, Comparison, Stream
 from mtid.evaluation.tally import GATE
+from mtid_runtime.core.observations import OBSERVATION_SECONDS
 
 Block = str | Table
 
@@ -113,12 +114,13 @@ def _stream_blocks(stream: Stream) -> list[Block]:
     ]
     return [
         f"Stream: {stream.seconds:,} seconds and {stream.boundaries} steps in {stream.videos} "
-        "videos, with nothing told of what is done.",
+        f"videos, with nothing told of what is done. {stream.videos_past_end} of the videos go on "
+        f"for {OBSERVATION_SECONDS} seconds after their last step; in others the end hardly shows.",
         _comparison_table("No task given", stream.no_task),
         _comparison_table("Task given", stream.task_given),
         'Percent, but for changes and seconds, with 95% intervals over videos. "Each second" has '
         'no memory, and "No camera" has only the order and the usual durations. With hindsight, '
-        "as in `mtid follow`, the current step is right for "
+        "as mtid follow has it, the current step is right for "
         f"{_cell(stream.no_task.hindsight, 'current')} percent of the labelled seconds, or "
         f"{_cell(stream.task_given.hindsight, 'current')} with the task given.",
         fit,

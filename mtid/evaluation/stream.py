@@ -13,6 +13,7 @@ from mtid.data.windows import observe
 from mtid.evaluation.metrics import Reliability, reliability
 from mtid.evaluation.tally import Intervals, Tally, estimate, passes_gate
 from mtid.guide.model import Guide
+from mtid_runtime.bundle.follower import Pace
 from mtid_runtime.bundle.knowledge import Knowledge
 from mtid_runtime.core.arrays import Floats
 from mtid_runtime.core.observations import OBSERVATION_SECONDS
@@ -62,6 +63,7 @@ class Stream:
     videos: int
     seconds: int
     boundaries: int
+    videos_past_end: int  # that go on after their last step, so that its end can be seen
     no_task: Comparison
     task_given: Comparison
     on_task: OnTask
@@ -140,6 +142,10 @@ def follow_videos(guide: Guide, dataset: Dataset) -> tuple[Stream, list[Followed
         videos=len(followed),
         seconds=len(sureness),
         boundaries=sum(len(video.true) for video in followed),
+        videos_past_end=sum(
+            max(span.end for span in video.true) + OBSERVATION_SECONDS <= video.seconds
+            for video in followed
+        ),
         no_task=comparison(False),
         task_given=comparison(True),
         on_task=OnTask(fit.intervals, **fit.means),
@@ -212,17 +218,48 @@ def _each_second(
     return tally
 
 
+def _timetable(knowledge: Knowledge, pace: Pace, task: str | None, seconds: int) -> _Trace:
+    """The training videos' orders, with each step for its usual time, vote on every second.
+
+    A follower that is shown nothing would be a weaker baseline: in doubt, it names no step.
+    """
+    names, over = [*knowledge.steps, None], len(knowledge.steps)
+    lengths = np.array(pace.step_seconds) + pace.pause_share * pace.pause_seconds
+    orders = [
+        np.array(order, int)
+        for name, videos in zip(knowledge.tasks, knowledge.sequences, strict=True)
+        if task in (None, name)
+        for order in videos
+    ]
+    moments = np.arange(seconds + 1)
+    now, following, begun = np.zeros((3, len(moments), len(names)))
+    for order in orders:
+        at = np.searchsorted(np.cumsum(lengths[order]), moments - 0.5, side="right")
+        at[0] = -1
+        padded = np.append(order, [over] * 2)
+        now[moments, padded[at]] += 1
+        following[moments, padded[at + 1]] += 1
+        for step, first in zip(*np.unique(order, return_index=True), strict=True):
+            begun[at >= first, step] += 1
+    finished = 2 * now[:, over] > len(orders)
+    currents = np.where(finished, over, now[:, :over].argmax(axis=1))
+    following[moments, currents] = 0
+    trace = _Trace([], {}, np.flatnonzero(finished)[1:].tolist())
+    for seen, current in enumerate(currents):
+        done = [knowledge.steps[step] for step in np.flatnonzero(2 * begun[seen] > len(orders))]
+        trace.beliefs.append(Belief(task or "", names[current], done, 1, 1, True, True))
+        trace.upcoming[seen] = names[following[seen, :over].argmax()]
+    return trace
+
+
 def _no_camera(guide: Guide, videos: Iterable[Followed], given: Collection[str]) -> list[Tally]:
-    """It says the same of all the videos that it is told the same of, so they share a replay."""
-    groups = defaultdict(list)
+    """It says the same of all the videos that it is told the same of, so they share a timetable."""
+    assert guide.stored_follower is not None
+    pace, groups, tallies = guide.stored_follower.spec.pace, defaultdict(list), []
     for video in videos:
         groups[video.task if video.task in given else None].append(video)
-    tallies, required = [], _required(guide.knowledge)
     for task, own in groups.items():
-        shape = max(video.seconds for video in own), guide.observation_dim // OBSERVATION_SECONDS
-        boundaries = {seen for video in own for seen in _boundaries(video.true)}
-        follower = guide.following.follower(task, (), blind=True)
-        trace = _trace(follower, np.zeros(shape, np.float32), boundaries, required)
+        trace = _timetable(guide.knowledge, pace, task, max(video.seconds for video in own))
         tallies += [_judge(trace, video.true, video.seconds) for video in own]
     return tallies
 

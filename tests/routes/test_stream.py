@@ -1,5 +1,6 @@
 """`mtid eval --stream`."""
 
+import numpy as np
 import pytest
 
 from mtid.evaluation import stream
@@ -32,6 +33,7 @@ def test_the_stream_beside_its_baselines(cli, guide_file, kitchen, tmp_path):
     assert (found["videos"], found["boundaries"]) == (9, 54)
     free, given = found["no_task"], found["task_given"]
     assert free["follower"]["current"] > 75 and free["hindsight"]["current"] > 85
+    assert given["no_camera"]["done_f1"] > 70
     assert free["no_camera"]["current"] < given["no_camera"]["current"] < 75
     assert free["each_second"]["done_f1"] is None and given["follower"]["done_f1"] > 85
     assert found["on_task"]["right_task"] > 90
@@ -40,3 +42,17 @@ def test_the_stream_beside_its_baselines(cli, guide_file, kitchen, tmp_path):
     assert page.attributes.count(("class", "lanes")) == 9
     assert all(video.name in page.texts for video in kitchen.usable["test"])
     assert page.says(f"{given['follower']['next_step']:.1f} [")
+
+
+def test_no_end_is_missed_by_asking_for_few_routes(guide, kitchen):
+    video = next(kitchen.read_videos("test"))
+    rest = [
+        other.features[:3] for other in kitchen.read_videos("train") if other.task == video.task
+    ]
+    rows = np.concatenate([video.features, *rest])
+    required, task = stream._required(guide.knowledge), guide.knowledge.tasks[video.task]
+    few, every = (
+        stream._trace(guide.follower(task), rows, asked, required)
+        for asked in ((), range(len(rows) + 1))
+    )
+    assert few.finished == every.finished != [] and len(few.upcoming) < len(rows) / 2
