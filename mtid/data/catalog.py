@@ -36,7 +36,8 @@ class Skipped:
 class Video:
     """`read` returns the features, (seconds, width), and the steps, or raises UnusableVideo.
 
-    `model_labelled` is how many of its steps a model labelled.
+    `model_labelled` is how many of its steps a model labelled. `view_of` names a video, or any
+    recording, that this one shows from another camera.
     """
 
     name: str
@@ -45,6 +46,7 @@ class Video:
     read: Callable[[], tuple[Floats, list[Step]]]
     model_labelled: int = 0
     aspects: tuple[float, ...] = ()
+    view_of: str = ""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -92,10 +93,11 @@ class Dataset:
 
     @cached_property
     def _groups(self) -> dict[str, str]:
-        return group_copies(self.sketches)
+        videos = (video for split in self.usable.values() for video in split)
+        return _same_footage(videos, self.fingerprints, self.sketches)
 
     def footage(self, split: Split) -> list[str]:
-        """For each usable video, a fingerprint that it shares with its copies and near copies."""
+        """For each usable video, a fingerprint that it shares with its copies and other views."""
         return [self._groups[self.fingerprints[video.name]] for video in self.usable[split]]
 
     def videos_among(self, split: Split, fingerprints: Iterable[str]) -> list[str]:
@@ -121,8 +123,8 @@ class Dataset:
         name, original = next(iter(copies.items()))
         return (
             f"{len(copies)} of the {len(self.usable[split])} {split} videos of {self.catalog.root} "
-            f"are copies or near copies of videos in another split, such as {name!r} of "
-            f"{original}, so their scores would be too high. Give copies the same split, or "
+            f"are copies, near copies or other views of videos in another split, such as {name!r} "
+            f"of {original}, so their scores would be too high. Give them the same split, or "
             "remove them."
         )
 
@@ -235,7 +237,7 @@ def _assign_splits(catalog: Catalog, config: DataConfig) -> tuple[list[Video], s
 
 
 def _divide(videos: list[Video], share: float, seed: int) -> list[Video]:
-    """Draw a test split. Copies go wherever the first of them does, so every video is opened."""
+    """Draw a test split. Copies and views go where the first of them does, so all are opened."""
     fingerprints, sketches = {}, {}
     with progress("Looking for copies", len(videos)) as advance:
         for video in videos:
@@ -244,7 +246,7 @@ def _divide(videos: list[Video], share: float, seed: int) -> list[Video]:
                 fingerprints[video.name] = key = fingerprint(features)
                 sketches[key] = sketch(features)
             advance()
-    groups, firsts = group_copies(sketches), dict[str, Video]()
+    groups, firsts = _same_footage(videos, fingerprints, sketches), dict[str, Video]()
     leader = {video.name: video for video in videos}
     # Where all are copies of one, no draw is right, and scoring the usual one is refused for that.
     if len(set(groups.values())) > 1:
@@ -255,6 +257,25 @@ def _divide(videos: list[Video], share: float, seed: int) -> list[Video]:
         dataclasses.replace(video, split="test" if leader[video.name].name in test else "train")
         for video in videos
     ]
+
+
+def _same_footage(
+    videos: Iterable[Video], fingerprints: Mapping[str, str], sketches: Mapping[str, Floats]
+) -> dict[str, str]:
+    """For each fingerprint, the least among those of its copies and of their other cameras."""
+    groups, views = group_copies(sketches), defaultdict(list)
+    for video in videos:
+        for name in {video.name, video.view_of} - {""} if video.name in fingerprints else ():
+            views[name].append(fingerprints[video.name])
+    members = defaultdict(list)
+    for key, group in groups.items():
+        members[group].append(key)
+    for keys in views.values():
+        first, *others = sorted({groups[key] for key in keys})
+        joined = [key for other in others for key in members.pop(other)]
+        members[first] += joined
+        groups |= dict.fromkeys(joined, first)
+    return groups
 
 
 def _usable_steps(catalog: Catalog, steps: list[Step], horizon: int) -> list[Step]:

@@ -33,12 +33,13 @@ class _Video:
 class FeatureFit:
     """Compares the shape of each video's features with the times of its steps.
 
-    Labels that stop early are a sign of a wrong rate, unless they `may_stop_early`: the dataset
-    says that they do, or its rate is beyond doubt.
+    Labels that stop early are a sign of a wrong rate, unless the dataset says that it is
+    `partly_labelled`, or the features were `extracted` by us, so that their rate is beyond doubt.
     """
 
-    def __init__(self, fps: float, may_stop_early: bool) -> None:
-        self._fps, self._may_stop_early = fps, may_stop_early
+    def __init__(self, fps: float, partly_labelled: bool, extracted: bool) -> None:
+        self._fps, self._partly_labelled = fps, partly_labelled
+        self._may_stop_early = partly_labelled or extracted
         self._videos: dict[str, _Video] = {}
 
     def add(self, video: str, split: Split | None, rows: Array, steps: list[Step]) -> None:
@@ -97,7 +98,7 @@ class FeatureFit:
             problem = "end long after most videos"
         elif share < 2 / 60 and 0 < np.median([v.longest_step for v in videos]) < _BRIEF_SECONDS:
             problem = "cover little of most videos, and are very brief"
-        elif self._may_stop_early or not (share < _LEAST_COVERAGE or self._keep_a_share(videos)):
+        elif not self._stop_too_early(videos, share):
             return None
         else:
             problem = (
@@ -117,6 +118,11 @@ class FeatureFit:
             "dataset.json gives the rows a second; `mtid convert` takes --unit, --fps and "
             f"--feature-fps.{way_out}"
         )
+
+    def _stop_too_early(self, videos: list[_Video], share: float) -> bool:
+        if self._may_stop_early:  # at a rate that is certain, the unit may still be minutes
+            return not self._partly_labelled and share < _MOST_COVERAGE / 60
+        return share < _LEAST_COVERAGE or self._keep_a_share(videos)
 
     def _keep_a_share(self, videos: list[_Video]) -> bool:
         """Whether what follows the last step is in proportion to the video, as at 25 for 30."""

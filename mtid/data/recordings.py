@@ -18,7 +18,7 @@ from mtid.labels.checks import check_video, label_doubts, number_names
 from mtid.labels.folders import entries_named
 from mtid.labels.names import loose_name
 from mtid.labels.reader import MAX_FPS, MIN_FPS, ONLY_TASK, Options, Row, Split, warn
-from mtid.labels.steps_csv import read_steps
+from mtid.labels.steps_csv import has_header, read_steps
 from mtid.text_files import read_json
 from mtid_runtime.bundle.encoder import EncoderSpec
 from mtid_runtime.core.arrays import Floats
@@ -73,6 +73,8 @@ def read_recordings(root: Path) -> Catalog:
         if not labels.rows:
             continue
         for other in files[position:]:
+            if not has_header(other):  # such as the source that `mtid convert` was given
+                continue
             if _content(read_steps(other, Options()).rows) not in (set(), _content(labels.rows)):
                 raise DataError(
                     f"{path} and {other.name} hold different steps. Move away the one that is "
@@ -109,7 +111,7 @@ def catalog_of(
         by_video[features.video_name(row.video)].append(row)
     empty = {features.video_name(name) for name in unfilled} - set(by_video)
     files, extracted = features.match(by_video), bool(description.encoder) and description.fps == 1
-    fit = FeatureFit(description.fps, description.partly_labelled or extracted)
+    fit = FeatureFit(description.fps, description.partly_labelled, extracted)
 
     def read(name: str, split: Split | None, annotation: list[Step]) -> tuple[Floats, list[Step]]:
         if (file := files.get(name)) is None:
@@ -135,8 +137,9 @@ def catalog_of(
         annotation.sort(key=lambda step: (step.start, step.end, step.id))
         by_model = sum(row.is_model_labelled for row in own)
         task, aspects = tasks[own[0].task], aspects_of(files.get(name))
+        view_of = features.video_name(max(row.view_of for row in own))
         reader = partial(read, name, split, annotation)
-        videos.append(Video(name, task, split, reader, by_model, aspects))
+        videos.append(Video(name, task, split, reader, by_model, aspects, view_of))
     respelt = {loose_name(name) for name in files if name not in features.named}
     unlabelled = sorted(name for name in empty if loose_name(name) not in respelt)
     slips = cache(partial(label_doubts, by_video.values()))  # after any limit is checked

@@ -1,5 +1,6 @@
 """Read a dataset as a trained model sees it, and check that its test videos are new to it."""
 
+import dataclasses
 import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -9,8 +10,8 @@ import numpy as np
 
 from mtid.config import DataConfig, WindowSetting
 from mtid.data.dataset import Dataset, load_dataset
-from mtid.data.layouts import DataSource
-from mtid.labels.reader import Split
+from mtid.data.layouts import DataSource, read_catalog
+from mtid.labels.reader import ONLY_TASK, Split
 from mtid.labels.spellings import name_key
 from mtid.models.base import UNRECORDED, PlannerModel
 from mtid.problem import Problem
@@ -22,8 +23,11 @@ def load_for_model(
     data: DataSource, problem: Problem, config: DataConfig, splits: Collection[Split]
 ) -> Dataset:
     """The dataset at the model's horizon. Its windows and videos have the model's ids."""
-    dataset = load_dataset(data, problem.horizon, config, splits)
-    catalog, root = dataset.catalog, dataset.catalog.root
+    catalog = read_catalog(data, config)
+    if problem.tasks == (ONLY_TASK,):  # it was trained with no tasks, and so was its split drawn
+        videos = [dataclasses.replace(video, task=0) for video in catalog.videos]
+        catalog = dataclasses.replace(catalog, tasks=problem.tasks, task_steps=None, videos=videos)
+    dataset, root = load_dataset(catalog, problem.horizon, config, splits), catalog.root
     if dataset.observation_dim != problem.observation_dim:
         raise DataError(
             f"{root} gives observations of {dataset.observation_dim} values, and the model takes "

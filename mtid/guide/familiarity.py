@@ -48,7 +48,10 @@ def fit_familiarity(
     references: int,
     stream: np.random.RandomState,
 ) -> Familiar:
-    """`footage` is the same for training videos that are copies, which vouch for nothing."""
+    """`footage` is the same for training videos that are copies or views of one recording.
+
+    They do not vouch for each other.
+    """
     seen = _observe(dataset, embedding, footage, stream)
     # Boundaries are the more varied, so they are the likelier to be kept.
     odds = np.where(seen.at_boundary, _BOUNDARY_ODDS, 1)
@@ -93,8 +96,8 @@ def _observe(
     dataset: Dataset, embedding: Embedding, footage: Ints, stream: np.random.RandomState
 ) -> _Seen:
     chosen = set(stream.permutation(np.unique(footage))[:_MAX_VIDEOS].tolist())
-    each, parts = _MAX_OBSERVATIONS // len(chosen) // 2, []
-    for index, video in enumerate(dataset.read_videos("train")):
+    each, parts = max(1, _MAX_OBSERVATIONS // sum(first in chosen for first in footage) // 2), []
+    for index, video in zip(footage, dataset.read_videos("train"), strict=True):
         if index in chosen:
             last = len(video.features) - OBSERVATION_SECONDS
             boundaries = np.concatenate(boundary_rows(video, dataset.window)).clip(0, last)

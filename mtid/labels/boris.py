@@ -157,9 +157,10 @@ def _events(table: Table) -> Iterator[_Event]:
                 raise ValueError(f"expected START, STOP or POINT, not {status!r}")
             if status == "STOP" and not begun[key]:
                 raise ValueError(f"{cells['step']!r} stops, but has not started")
-            task, split, by = cells["task"], parse_split(cells["split"]), cells["labelled_by"]
+            task, split = cells["task"], parse_split(cells["split"])
+            rest = cells["labelled_by"], cells["view_of"]
             event = _Event(
-                Row(table.path, place, "", task, cells["step"], start, end, split, by), cells
+                Row(table.path, place, "", task, cells["step"], start, end, split, *rest), cells
             )
             if status == "STOP":
                 event = begun[key].pop(0)

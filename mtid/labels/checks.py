@@ -27,6 +27,7 @@ def check_video(name: str, rows: list[Row], has_split: bool) -> Split | None:
             f"{anchor.where}: video {name!r} has no split, though others do. "
             "Write train, val or test for every video, or for none."
         )
+    viewing = next((row for row in rows if row.view_of), anchor)
     seen: dict[tuple[str, float, float], Row] = {}
     for row in rows:
         if row.task != anchor.task or row.split not in (None, anchor.split):
@@ -34,6 +35,11 @@ def check_video(name: str, rows: list[Row], has_split: bool) -> Split | None:
             raise DataError(
                 f"{row.where}: video {name!r} has {column} {getattr(row, column)!r}, but "
                 f"{getattr(anchor, column)!r} on {anchor.seen_from(row)}. A video has one {column}."
+            )
+        if row.view_of not in ("", viewing.view_of):
+            raise DataError(
+                f"{row.where}: video {name!r} is a view of {row.view_of!r}, but of "
+                f"{viewing.view_of!r} on {viewing.seen_from(row)}. Give all its cameras one name."
             )
         earlier = seen.setdefault((row.step, row.start, row.end), row)
         if earlier is not row:

@@ -15,7 +15,7 @@ _SPLITS: dict[str, Split] = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 # Titles are matched in lower case, by their letters alone.
-_TASK_TITLE = re.compile(r"(task|recipe|procedure|activity|category)(s|name|title|label|id)?")
+_TASK_TITLE = re.compile(r"(task|recipe|procedure|activity)(s|name|title|label|id)?")
 _SPLIT_TITLE = re.compile(
     r"(data|dataset|video|cv|k)?(split|subset|partition|fold|train(val|or)?test)(s|name|type|id)?"
 )
@@ -23,6 +23,7 @@ _FLAG_TITLE = re.compile(r"(?:is|in|for|usefor)?(train|test|hold|held)(?:ing|out
 _YES = {"1", "1.0", "true", "t", "yes", "y", "x"}
 _NO = {"0", "0.0", "false", "f", "no", "n", ""}
 _HELD_OUT = re.compile(r"test|val|dev|eval|h[eo]ld")
+_FOLD = re.compile(r"(f|fold)?[ _]?\d+(\.0)?")
 _MOST_SPLITS = 4
 
 
@@ -61,6 +62,8 @@ def _splits(table: Table, videos: list[str]) -> tuple[str, list[str]] | None:
             if 0 < len(marked) < len(set(videos)):
                 is_train = flag[1] == "train"
                 readable[title] = ["train" if (v in marked) == is_train else "test" for v in videos]
+        elif _are_folds(letters, videos, cells):
+            log.info("%s: the column %r names no test videos, and is not used.", table.path, title)
         elif _may_be_splits(videos, cells, is_named or flag is not None):
             unclear[title] = sorted(values)
     if len({tuple(cells) for cells in readable.values()}) > 1:
@@ -72,19 +75,28 @@ def _splits(table: Table, videos: list[str]) -> tuple[str, list[str]] | None:
         raise DataError(
             f"{table.path}: the column {title!r} seems to hold the split, but has "
             f"{', '.join(repr(value[:40]) for value in shown[:5])}. Add a column named split, with "
-            "train, val or test for every video. For a seeded split, remove this column."
+            "train, val or test for every video. If it is no split, rename it."
         )
     return next(iter(readable.items()), None)
 
 
+def _are_folds(letters: str, videos: list[str], cells: list[str]) -> bool:
+    """Whether every video is in a numbered fold. An empty cell or -1 would mark the test videos."""
+    numbered = {v for v, cell in zip(videos, cells, strict=True) if _FOLD.fullmatch(cell)}
+    return "fold" in letters and bool(_SPLIT_TITLE.fullmatch(letters)) and numbered == set(videos)
+
+
 def _may_be_splits(videos: list[str], cells: list[str], is_named: bool) -> bool:
-    """Whether a column divides the videos as folds do, or `train` and `holdout`."""
+    """Whether a column could set test videos apart, as 0 and 1 or `train` and `holdout` do."""
     values = set(cells) - {""}
     filled = {video for video, cell in zip(videos, cells, strict=True) if cell}
     if len(values) < 2 and filled == set(videos):
         return False
-    if is_named or len(values) > _MOST_SPLITS:
-        return is_named
+    if len(values) > _MOST_SPLITS:  # such as a `subset` for each kitchen
+        is_marked = any(map(_HELD_OUT.search, values)) or "-1" in values
+        return is_named and (is_marked or filled != set(videos))
+    if is_named:
+        return True
     if any(value.startswith("train") for value in values):
         return any(map(_HELD_OUT.match, values))
     # A note that says "test" on one row of a video is no split.

@@ -10,7 +10,6 @@ from mtid.labels.names import KnownVideos, clean_name, loose_name, without_suffi
 from mtid.labels.reader import Format, Labels, Options, Row, warn, warn_of
 from mtid.text_files import check_size
 from mtid_runtime.core.extras import require
-from mtid_runtime.core.progress import log
 from mtid_runtime.errors import DataError, InputError
 
 _AUDIO_SUFFIXES = (".wav", ".mp3", ".m4a", ".aac", ".flac", ".wma", ".aif", ".aiff")
@@ -26,12 +25,15 @@ def _read(files: list[Path], options: Options, videos: KnownVideos) -> Labels:
         if (tier := _tier(file, labelled, options.tier)) is None:
             unlabelled.append(file)
             continue
-        for video, origin in _videos(file, document, videos).items():
+        cameras = _videos(file, document, videos)
+        view_of = min(cameras) if len(cameras) > 1 else ""
+        for video, origin in cameras.items():
             if (other := file_of_video.setdefault(video, file)) != file:
                 raise DataError(f"{other} and {file} both label the video {video!r}. Keep one.")
             for key, label in _annotations(document, tier):
                 start, end = ((origin + ms) / 1000 for ms in _times(file, document, key, label))
-                rows.append(Row(file, f"the label at {start:g} s", video, "", label, start, end))
+                place = f"the label at {start:g} s"
+                rows.append(Row(file, place, video, "", label, start, end, view_of=view_of))
                 labels_on[tier].add(label)
     if not rows and all_tiers:
         raise InputError(
@@ -138,8 +140,6 @@ def _videos(file: Path, document: Any, videos: KnownVideos) -> dict[str, int]:
             f"{file} is named like another video than the one that it links to. Its labels go to "
             f"the linked one, {next(iter(chosen))!r}."
         )
-    if len(chosen) > 1:
-        log.info("%s labels %s. Give them one split.", file, " and ".join(map(repr, chosen)))
     return chosen
 
 

@@ -13,8 +13,8 @@ from mtid.labels.times import Unit
 from mtid_runtime.errors import InputError, MtidWarning
 
 Split = Literal["train", "val", "test"]
-COLUMNS = ("video", "task", "step", "start", "end", "split", "labelled_by")
-OPTIONAL_COLUMNS = ("task", "split", "labelled_by")
+COLUMNS = ("video", "task", "step", "start", "end", "split", "labelled_by", "view_of")
+OPTIONAL_COLUMNS = ("task", "split", "labelled_by", "view_of")
 MODEL = "model"  # under labelled_by, it marks a model-labelled step
 ONLY_TASK = "task"
 MIN_FPS, MAX_FPS = 0.01, 10_000
@@ -33,6 +33,7 @@ class Row:
     end: float
     split: Split | None = None
     labelled_by: str = ""  # MODEL, or any other text, such as a person's name
+    view_of: str = ""  # a name that the cameras of one recording share
 
     @property
     def is_model_labelled(self) -> bool:

@@ -8,7 +8,7 @@ from mtid.labels.columns import adopt_columns, parse_split
 from mtid.labels.names import KnownVideos
 from mtid.labels.reader import COLUMNS, OPTIONAL_COLUMNS, Format, Labels, Options, Row, Split
 from mtid.labels.spellings import one_spelling
-from mtid.labels.tables import TABLE_SUFFIXES, Table, csv_bytes, read_table
+from mtid.labels.tables import TABLE_SUFFIXES, Table, csv_bytes, read_sheets, read_table
 from mtid.labels.times import Times, Unit, is_self_evident, unit_of_title
 from mtid.labels.video_table import columns_given
 from mtid_runtime.errors import DataError
@@ -16,9 +16,10 @@ from mtid_runtime.errors import DataError
 # A usual step that lasts longer is more likely counted in frames, or in milliseconds.
 _LONG_STEP, _VERY_LONG_STEP = 120, 1000
 _ALWAYS_WRITTEN = COLUMNS[:5]
+_OUR_TITLES = {name: name for name in COLUMNS}
 _ADVICE = (
-    "The header must name video, step, start and end, and may name task, split and labelled_by. "
-    "`mtid convert` reads other names with --column, as in --column step=narration."
+    "The header must name video, step, start and end, and may name task, split, labelled_by and "
+    "view_of. `mtid convert` reads other names with --column, as in --column step=narration."
 )
 
 
@@ -42,7 +43,7 @@ def _labels(table: Table, options: Options) -> Labels:
     spans = [(cells[3], cells[4]) for _, cells in table.records]
     clock = Times(spans, ["."] if table.has_fractions else [])
     rows, unfilled = [], []
-    for line, (video, task, step, start, end, split, by) in table.records:
+    for line, (video, task, step, start, end, split, *rest) in table.records:
         if video and not (step or start or end):
             unfilled.append(video)
             continue
@@ -54,7 +55,7 @@ def _labels(table: Table, options: Options) -> Labels:
             if times[1] < times[0]:
                 raise ValueError(f"the step ends at {end}, before it starts at {start}")
             rows.append(
-                Row(path, f"line {line}", video, task, step, *times, parse_split(split), by)
+                Row(path, f"line {line}", video, task, step, *times, parse_split(split), *rest)
             )
         except ValueError as error:
             raise DataError(f"{path}, line {line}: {error}.") from None
@@ -94,7 +95,7 @@ FORMAT = Format("tables", "a .csv or an .xlsx", _read, ("column", "unit", "sheet
 
 
 def steps_file(rows: list[Row]) -> bytes:
-    """A `steps.csv`. It has `split` and `labelled_by` only if some row does."""
+    """A `steps.csv`. The columns after `end` are there only if some row fills them."""
     columns = [c for c in COLUMNS if c in _ALWAYS_WRITTEN or any(getattr(row, c) for row in rows)]
 
     def cell(row: Row, column: str) -> object:
@@ -114,10 +115,18 @@ def template(
     return csv_bytes([COLUMNS[:width], *(row[:width] for row in rows)])
 
 
+def has_header(path: Path) -> bool:
+    """Whether a file is a table with our columns, whatever its rows hold."""
+    try:
+        return bool(read_sheets(path, _OUR_TITLES, OPTIONAL_COLUMNS, "", header_only=True))
+    except DataError:
+        return False
+
+
 def is_template(path: Path) -> bool:
     """Whether a `steps.csv` names videos and nothing more."""
     try:
-        table = read_table(path, {name: name for name in COLUMNS}, OPTIONAL_COLUMNS, "")
+        table = read_table(path, _OUR_TITLES, OPTIONAL_COLUMNS, "")
     except DataError:
         return False
     filled = any(map(any, table.other_cells)) or any(any(cells[1:]) for _, cells in table.records)

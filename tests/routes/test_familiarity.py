@@ -53,6 +53,13 @@ def every_second(videos):
     return np.concatenate([observe(own, np.arange(len(own) - 2)) for own in rows])
 
 
+def share_familiar(embedding, fit, observations):
+    _, directions, sizes = embedding(torch.tensor(observations, dtype=torch.float32))
+    likeness = (directions.transpose(0, 1) @ fit.directions).amax(dim=2).T
+    alike = (likeness >= torch.tensor(fit.min_likeness)).all(dim=1)
+    return (alike & (sizes[:, 0] == sizes[:, 0].clamp(*fit.log_sizes))).float().mean()
+
+
 @pytest.mark.parametrize("count", [3, 5, 10])
 @pytest.mark.parametrize("source", [rendered, synthetic, salads])
 def test_few_videos_are_enough(request, source, count):
@@ -62,20 +69,15 @@ def test_few_videos_are_enough(request, source, count):
     embedding, stream = fit_embedding(dataset, 192), np.random.RandomState(0)
     fit = fit_familiarity(dataset, embedding, np.arange(count), 1536, stream)
 
-    def share_familiar(observations):
-        _, directions, sizes = embedding(torch.tensor(observations, dtype=torch.float32))
-        likeness = (directions.transpose(0, 1) @ fit.directions).amax(dim=2).T
-        alike = (likeness >= torch.tensor(fit.min_likeness)).all(dim=1)
-        return (alike & (sizes[:, 0] == sizes[:, 0].clamp(*fit.log_sizes))).float().mean()
-
+    familiar = partial(share_familiar, embedding, fit)
     good = every_second(catalog.videos[10:20])
     noise = np.sqrt(np.square(good).mean()) * stream.standard_normal((500, good.shape[1]))
-    assert share_familiar(good) >= 0.9
-    assert share_familiar(noise) <= 0.02
-    assert share_familiar(np.vstack([0 * good[0], 10 * good[0]])) == 0
+    assert familiar(good) >= 0.9
+    assert familiar(noise) <= 0.02
+    assert familiar(np.vstack([0 * good[0], 10 * good[0]])) == 0
     if source is rendered:
         black = features_of(np.zeros((3, 240, 320, 3))).reshape(1, -1)
-        assert share_familiar(black) == 0
+        assert familiar(black) == 0
 
 
 def test_a_wrong_scale_is_unfamiliar_even_without_a_guide(bundle):

@@ -11,7 +11,11 @@ from mtid.data.copies import group_copies, sketch
 from mtid.data.dataset import load_dataset
 from mtid.data.feature_files import average_into_seconds
 from mtid.guide import fitting
+from mtid.guide.examples import fit_embedding
+from mtid.guide.familiarity import fit_familiarity
+from mtid_runtime.errors import DataError
 from tests.factories import copy_of
+from tests.routes.test_familiarity import share_familiar
 from tests.videos import performance, write_rows
 
 FPS = 4
@@ -139,6 +143,26 @@ def test_copies_share_a_fold_and_vouch_for_nothing(recordings, doubled, monkeypa
     )
     assert (seen[1][::2] == seen[1][1::2]).all() and set(seen[1]) == {0, 1}
     assert twice.knowledge.min_likeness == pytest.approx(once.knowledge.min_likeness, abs=0.05)
+
+
+def test_other_cameras_share_a_fold_and_are_all_familiar(recordings, tmp_path):
+    """Each video gets a second camera, which sees something else entirely."""
+    root = copy_of(recordings, tmp_path)
+    header, *rows = csv.reader((root / "steps.csv").read_text().splitlines())
+    for path in list(root.glob("features/*")):
+        np.save(path.with_stem(f"{path.stem} side"), -np.load(path)[:, ::-1])
+    sides = [[f"{row[0]} side", *row[1:], row[0]] for row in rows]
+    write_rows(root / "steps.csv", [[*header, "view_of"], *rows, *sides])
+    dataset = load_dataset(root, 3, DataConfig())
+    footage = dataset.footage("train")
+    assert footage[::2] == footage[1::2] and len(set(footage)) == len(footage) / 2
+    embedding, stream = fit_embedding(dataset, 192), np.random.RandomState(0)
+    fit = fit_familiarity(dataset, embedding, np.arange(len(footage)) // 2 * 2, 1536, stream)
+    assert share_familiar(embedding, fit, dataset.windows["test"].start) >= 0.95
+
+    write_rows(root / "steps.csv", [[*header, "view_of"], *sides[:2], [*sides[2][:-1], "other"]])
+    with pytest.raises(DataError, match=r"line 4: .* is a view of 'other', but of .* on line 2"):
+        load_dataset(root, 3, DataConfig())
 
 
 def test_no_fold_takes_all_of_a_task_through_copies_in_another():

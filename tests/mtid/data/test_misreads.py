@@ -10,11 +10,14 @@ import openpyxl
 import pytest
 
 from mtid.config import DataConfig
+from mtid.data.catalog import Step
 from mtid.data.layouts import read_catalog
+from mtid.data.plausibility import FeatureFit
 from mtid.labels.steps_csv import template
 from mtid.labels.tables import csv_bytes
 from mtid.text_files import MAX_TEXT_BYTES
 from mtid_runtime.errors import DataError
+from tests.factories import copy_of
 
 STEPS = ("open", "take", "pour", "stir", "close")
 HEADER = ["video", "task", "step", "start", "end", "split"]
@@ -110,6 +113,16 @@ def test_labels_that_really_stop_early_can_say_so(tmp_path, cli, windows):
     assert result.refused("cover little")
     (tmp_path / "dataset.json").write_text(result.err[result.err.index("{") :])
     assert len(windows()["steps"]) == 3
+
+
+def test_long_steps_in_minutes_on_features_whose_rate_is_certain():
+    def mismatch(end, partly_labelled=False):
+        fit, rows = FeatureFit(1, partly_labelled, extracted=True), np.ones((1800, 16))
+        fit.add("a", None, rows, [Step(n, n * end / 3, (n + 1) * end / 3) for n in range(3)])
+        return fit.mismatch()
+
+    assert "in minutes" in mismatch(29)
+    assert mismatch(29, partly_labelled=True) is mismatch(300) is None
 
 
 def test_a_rate_that_is_a_little_off_or_off_in_one_split(tmp_path, cli):
@@ -243,8 +256,11 @@ def test_the_table_under_other_names(tmp_path, windows, said):
     assert windows() == clean
     write(tmp_path)
     assert windows() == clean
+    (tmp_path / "steps.tsv").write_text("clip\tnarration\nthe source\tof steps.csv")
+    assert windows() == clean
     write(tmp_path, labels()[1:])
     assert "steps.csv and steps.xlsx hold different steps" in said()
+    (tmp_path / "steps.tsv").unlink()
     (tmp_path / "steps.csv").unlink()
     book.copy_worksheet(sheet)
     book.save(tmp_path / "steps.xlsx")
@@ -264,6 +280,18 @@ def test_columns_that_are_missing_or_named_otherwise(tmp_path, cli, windows, sai
     assert windows() == clean
     write(tmp_path, header=["video", "Recipe", "step", "start", "end", "role"])
     assert windows() == clean and "from the column 'Recipe'" in said()
+
+
+def test_a_model_without_tasks_keeps_its_split_beside_a_column_of_recipes(
+    recordings, tmp_path, cli
+):
+    root, model = copy_of(recordings, tmp_path), tmp_path / "m.pt"
+    table = (root / "steps.csv").read_text()
+    (root / "steps.csv").write_text(table.replace("task", "notes", 1))
+    assert not cli("mtid", "train", "--data", root, "--model=guide", "--out", model).status
+    score = cli("mtid", "eval", "--ckpt", model, "--data", root, "--json").json
+    (root / "steps.csv").write_text(table.replace("task", "recipe", 1))
+    assert cli("mtid", "eval", "--ckpt", model, "--data", root, "--json").json == score
 
 
 def test_the_template_keeps_names_as_text(tmp_path, cli):

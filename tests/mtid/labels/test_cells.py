@@ -120,7 +120,7 @@ def test_names_that_may_be_one(names, pair):
     ],
 )
 def test_an_error_in_any_column_that_is_read(read, column, error):
-    row = ["a", "tea", "cut", 0, 1, "train", "Ada", "#REF!"]
+    row = ["a", "tea", "cut", 0, 1, "train", "Ada", "b", "#REF!"]
     assert len(read([*COLUMNS, "notes"], row)) == 1
     row[column] = error
     with pytest.raises(DataError, match=f"line 2: .* error, in the column '{COLUMNS[column]}'"):
@@ -182,7 +182,13 @@ def test_times_that_are_certain(read, tmp_path):
         ({"train": "1 0"}, ["train", "test"]),
         ({"split": "train test", "subset": "test train"}, ["train", "test"]),
         ({"folder": "x y", "subject": "1 2", "vehicle": "train bus"}, [None, None]),
-        ({"fold": "1 2"}, "'fold' seems to hold the split, but has '1', '2'"),
+        ({"fold": "1 2", "cv_fold": "fold0 fold3"}, [None, None]),
+        ({"fold": "train test"}, ["train", "test"]),
+        ({"fold": "0 -1"}, "'fold' seems to hold the split, but has '-1', '0'"),
+        ({"fold": "3 "}, "'fold' seems to hold the split"),
+        ({"partition": "0 1"}, "'partition' seems to hold the split, but has '0', '1'"),
+        ({"subset": "k l m n o"}, [None] * 5),
+        ({"subset": "k l m n test"}, "'subset' seems to hold the split"),
         ({"set": "train holdout"}, "'set' seems to hold the split"),
         ({"role": " test"}, "'role' seems to hold the split"),
         ({"subset": "train #N/A"}, "'subset' seems to hold the split, but has '#n/a'"),
@@ -190,7 +196,7 @@ def test_times_that_are_certain(read, tmp_path):
     ],
 )
 def test_the_split_under_another_title(read, columns, splits):
-    cells = zip("ab", *(values.split(" ") for values in columns.values()), strict=True)
+    cells = zip("abcde", *(values.split(" ") for values in columns.values()), strict=False)
     table = [[*HEADER, *columns], *([video, "cut", 0, 1, *rest] for video, *rest in cells)]
     if isinstance(splits, str):
         with pytest.raises(DataError, match=splits):

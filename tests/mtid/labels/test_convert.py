@@ -423,6 +423,29 @@ def test_each_camera_of_an_elan_file_gets_the_labels(convert, tmp_path, named):
     assert run(["one.mp4", "two.mp4"], named).refused("'one' and 'two'")
 
 
+def test_the_cameras_of_an_elan_file_share_a_split(convert, tmp_path):
+    for folder in ("labels", "rows"):
+        (tmp_path / folder).mkdir()
+    stream = np.random.default_rng(0)
+    for take in range(6):
+        media = ""
+        for camera in ("front", "side"):
+            media += f'<MEDIA_DESCRIPTOR MEDIA_URL="file:///{camera}{take}.mp4" MIME_TYPE="video"/>'
+            np.save(tmp_path / f"rows/{camera}{take}", stream.normal(size=(20, 4)).cumsum(0))
+        steps = [(step, 6000 * i, 6000 * i + 6000) for i, step in enumerate("xyz")]
+        (tmp_path / f"labels/{take}.eaf").write_text(eaf({"steps": steps}, media))
+    flags = tmp_path / "labels", "--features", tmp_path / "rows", "--feature-fps=1"
+    assert convert(*flags).status == 0
+    for seed in range(5):
+        tested = load_dataset(tmp_path / "out", 3, DataConfig(split_seed=seed), ["test"]).videos
+        assert len(tested) == 4 and len({name[-1] for name in tested}) == 2
+
+    splits = {"front": "train", "side": "test"}
+    parted = [(f"{camera}{take}", splits[camera]) for camera in splits for take in range(6)]
+    table = tools.write_csv(tmp_path / "videos.csv", [("video", "split"), *parted])
+    assert "'side0' of 'front0' in train" in convert(*flags, "--videos", table).err
+
+
 def test_each_label_studio_task_has_its_own_rate(convert, tmp_path):
     def run(rates, *flags, key="fps"):
         tasks = [
