@@ -164,7 +164,9 @@ def journal(
     with tempfile.TemporaryDirectory(prefix="mtid-journal-", dir=folder) as scratch:
         report: dict[str, Any] = {"route": route_overhead(opened, Path(scratch, "routes"), runs)}
         report["growth"] = growth(opened, Path(scratch), seconds, follow) if seconds else []
-        report["kills"] = kill_test(opened, Path(scratch, "kills"), kills) if kills else None
+        report["kills"] = (
+            kill_test(opened, Path(scratch, "kills"), kills, follow) if kills else None
+        )
     if as_json:
         print_json(report)
     else:

@@ -87,7 +87,7 @@ class Isolated(Generic[Held]):
 
 
 def _serve(handle: str) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=end_with_parent, daemon=True).start()
     with suppress(EOFError, ConnectionError), Connection(int(handle)) as pipe:
         held = pipe.recv()
         while True:
@@ -101,6 +101,6 @@ def _serve(handle: str) -> None:
             pipe.send(result)
 
 
-def _end_with_parent() -> None:
+def end_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)  # the parent writes nothing, so this returns when it is gone
     os._exit(1)

@@ -29,6 +29,7 @@ from mtid_runtime.planner import Planner
 from mtid_runtime.report import as_json
 
 app = new_app()
+SERVE_FLAGS = ("--port", "0", "--backend", "onnxruntime", "--threads", "1")
 _READINGS = 6
 
 
@@ -69,19 +70,22 @@ def measure(
 
 
 @contextmanager
-def serving(bundle: Path, *options: str) -> Iterator[tuple[int, "subprocess.Popen[str]"]]:
+def serving(bundle: Path) -> Iterator[tuple[int, "subprocess.Popen[str]"]]:
     """mtid-serve on loopback and one CPU thread, as its port and its process."""
     script = "import os; os.environ.pop('MTID_TOKEN', 0); from mtid.launch import serve; serve()"
-    flags = ["--port", "0", "--backend", "onnxruntime", "--threads", "1", *options]
-    command = [sys.executable, "-W", "ignore", "-c", script, str(bundle), *flags]
+    command = [sys.executable, "-W", "ignore", "-c", script, str(bundle), *SERVE_FLAGS]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             assert server.stderr is not None
-            if not (port := re.search(r"http://.*:(\d+)$", line := server.stderr.readline())):
-                raise BackendError(f"mtid-serve did not start. {line}")
-            yield int(port[1]), server
+            yield announced_port(server.stderr.readline()), server
         finally:
             server.kill()
+
+
+def announced_port(line: str) -> int:
+    if not (port := re.search(r"http://.*:(\d+)$", line)):
+        raise BackendError(f"mtid-serve did not start. {line}")
+    return int(port[1])
 
 
 def _body(ends: dict[str, Any]) -> bytes:

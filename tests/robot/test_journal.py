@@ -3,7 +3,6 @@
 import csv
 import dataclasses
 import json
-import os
 import resource
 import shutil
 import sqlite3
@@ -99,11 +98,11 @@ def test_the_seconds_of_a_restart_are_a_gap(planner, tmp_path, monkeypatch):
     assert seen[1:] == [("row", 0), ("row", 1), ("gap", 2), ("row", 92)]
 
 
-def test_kills_lose_no_acknowledged_change(blocks_bundle, tmp_path):
-    """A fiftieth of MTID_TEST_EXAMPLES: 1000 gives twenty kills."""
-    kills = max(2, int(os.environ.get("MTID_TEST_EXAMPLES", 100)) // 50)
-    report = kill_test(blocks_bundle, tmp_path, kills)
-    assert (report["lost"], report["counted_twice"]) == (0, 0) and report["acknowledged"] >= kills
+def test_twenty_kills_lose_no_acknowledged_change(blocks_bundle, planner, tmp_path):
+    report = kill_test(blocks_bundle, tmp_path, 20, follow=True)
+    assert (report["lost"], report["counted_twice"]) == (0, 0) and report["acknowledged"] >= 20
+    replayed = replay(tmp_path, planner)
+    assert replayed.answers and (replayed.different, replayed.not_compared) == (0, {})
 
 
 def test_another_bundles_run_is_not_resumed(planner, other, tmp_path):

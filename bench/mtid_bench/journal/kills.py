@@ -2,47 +2,60 @@
 
 import http.client
 import json
+import os
 import random
+import signal
+import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
-from threading import Event
-from typing import Any
+from threading import Event, Thread
+from typing import IO, Any
 
+from mtid_bench.isolation import Isolated, end_with_parent
 from mtid_bench.latency.lineup import stored_queries
-from mtid_bench.service_load import serving
+from mtid_bench.service_load import SERVE_FLAGS, announced_port
 from mtid_runtime.bundle import Bundle
+from mtid_runtime.core.observations import OBSERVATION_SECONDS
 from mtid_runtime.core.progress import progress
 from mtid_runtime.errors import BackendError
+from mtid_runtime.planner import Planner
 
-_ROBOTS = 2
 _RUN_STEPS = 7  # after which a robot begins a new run
-_LONGEST_LIFE = 0.3  # seconds, from the first change that is acknowledged
+_LONGEST_LIFE = 0.2  # seconds, from the first change that is acknowledged
 
 
-def kill_test(bundle: Bundle, folder: Path, kills: int, seed: int = 0) -> dict[str, int]:
-    """Robots send changes and ask for routes without a pause, until SIGKILL ends the service."""
+def kill_test(
+    bundle: Bundle, folder: Path, kills: int, follow: bool = False, seed: int = 0
+) -> dict[str, int]:
+    """Two robots send changes and ask for routes without a pause, until SIGKILL ends the service.
+
+    With `follow`, the runs of one of them follow the rows that it sends.
+    """
     moments, start = random.Random(seed), stored_queries(bundle)[0][0].tolist()
     assert bundle.manifest.guide is not None
-    robots = [_Robot(f"robot{n}", bundle.manifest.guide.steps, start) for n in range(_ROBOTS)]
-    with progress("Killing the service", kills) as advance:
-        for life in range(kills + 1):
-            with (
-                ThreadPoolExecutor(_ROBOTS) as pool,
-                serving(bundle.root, "--journal", str(folder)) as (port, server),
-            ):
-                for robot in robots:
-                    robot.check(port)
-                if life == kills:
-                    break
-                working = Event()
-                jobs = [pool.submit(robot.work, port, working) for robot in robots]
-                working.wait(60)
-                Event().wait(moments.uniform(0, _LONGEST_LIFE))
-                server.kill()
-                for job in jobs:
-                    job.result()
+    steps = bundle.manifest.guide.steps
+    robots = [_Robot("left", steps, start, False), _Robot("right", steps, start, follow)]
+    with (
+        progress("Killing the service", kills) as advance,
+        ThreadPoolExecutor(len(robots)) as pool,
+        closing(Isolated(_Service(bundle.root, folder))) as service,
+    ):
+        port = service.call(_Service.start)
+        for _ in range(kills):
+            working = Event()
+            jobs = [pool.submit(robot.work, port, working) for robot in robots]
+            working.wait(60)
+            Event().wait(moments.uniform(0, _LONGEST_LIFE))
+            service.call(_Service.kill)
+            for job in jobs:
+                job.result()
+            port = service.call(_Service.start)
+            for robot in robots:
+                robot.check(port)
             advance()
+        service.call(_Service.kill)
     return {
         "kills": kills,
         "acknowledged": sum(robot.acknowledged for robot in robots),
@@ -51,11 +64,49 @@ def kill_test(bundle: Bundle, folder: Path, kills: int, seed: int = 0) -> dict[s
     }
 
 
+class _Service:
+    """mtid-serve, forked from a process that has done its imports, so that a restart is quick."""
+
+    _pid: int
+    _output: IO[str]
+
+    def __init__(self, bundle: Path, journal: Path) -> None:
+        self._bundle, self._journal = bundle, journal
+
+    def start(self) -> int:
+        """Returns its port."""
+        from mtid.launch import serve
+        from mtid_runtime.robot.service.server import TOKEN_VARIABLE
+
+        Planner.load(self._bundle, "onnxruntime", threads=1).close()  # for the back end's imports
+        ours, theirs = os.pipe()
+        if not (pid := os.fork()):
+            try:
+                sys.stderr = os.fdopen(theirs, "w", buffering=1)
+                os.environ.pop(TOKEN_VARIABLE, None)
+                Thread(target=end_with_parent, daemon=True).start()
+                sys.argv = ["mtid-serve", str(self._bundle), *SERVE_FLAGS]
+                sys.argv += ["--journal", str(self._journal)]
+                serve()
+            except Exception as error:
+                print(repr(error), file=sys.stderr)
+            finally:
+                os._exit(1)
+        os.close(theirs)
+        self._pid, self._output = pid, os.fdopen(ours)
+        return announced_port(self._output.readline())
+
+    def kill(self) -> None:
+        os.kill(self._pid, signal.SIGKILL)
+        os.waitpid(self._pid, 0)
+        self._output.close()
+
+
 class _Robot:
     """Its changes are numbered, and the number alone says what each leaves behind."""
 
-    def __init__(self, name: str, steps: tuple[str, ...], start: list[float]) -> None:
-        self._name, self._steps, self._start = name, steps, start
+    def __init__(self, name: str, steps: tuple[str, ...], start: list[float], follow: bool) -> None:
+        self._name, self._steps, self._start, self._follow = name, steps, start, follow
         self.acknowledged = self.lost = self.counted_twice = 0
 
     def work(self, port: int, working: Event) -> None:
@@ -64,6 +115,10 @@ class _Robot:
                 self._change(link, self.acknowledged)
                 self.acknowledged += 1
                 working.set()
+                if self._follow:
+                    row = self._start[: len(self._start) // OBSERVATION_SECONDS]
+                    second = {"row": row, "timestamp": self.acknowledged}
+                    self._call(link, "POST", "/session/row", second)
                 self._call(link, "POST", "/session/route", {"start": self._start})
 
     def check(self, port: int) -> None:
@@ -71,8 +126,11 @@ class _Robot:
         if not (count := self.acknowledged):
             return
         with closing(_connect(port)) as link:
-            done = self._call(link, "GET", "/session").get("done")
-            if done not in (self._after(count - 1), self._after(count)):
+            run = self._call(link, "GET", "/session")
+            done = run.get("done", [])
+            believed = run.get("belief", {}).get("done", []) if self._follow else done
+            forgotten = Counter(done) - Counter(believed)
+            if forgotten or done not in (self._after(count - 1), self._after(count)):
                 self.lost += 1
                 return
             for _ in range(2):
@@ -91,7 +149,8 @@ class _Robot:
         if number % (_RUN_STEPS + 1):
             reply = self._call(link, "POST", "/session/done", {"step": step, "id": number})
         else:
-            reply = self._call(link, "PUT", "/session", {"done": [step], "id": number})
+            run = {"done": [step], "follow": self._follow, "id": number}
+            reply = self._call(link, "PUT", "/session", run)
         if "error" in reply:
             raise BackendError(f"mtid-serve refused a change: {reply['error']}")
         return reply["done"]
