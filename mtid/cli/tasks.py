@@ -36,6 +36,11 @@ def tasks_command(
         if task.steps:
             print_table(["Step", "Times", "Videos", "Needs", "Support"], _rows(task), left=(0, 3))
     say("Videos: how many have the step. Support: of those with both, how many do the need first.")
+    if any(step.may_need for task in tasks for step in task.steps):
+        say(
+            "Perhaps: the videos leave it open. The step does not wait for that one, but is "
+            "blocked if it fails. In a tasks.csv, add a row for each that is a real need."
+        )
     if out is not None:
         checkpoint = "X.pt" if model.is_dir() else model
         give = ("mtid", "guide", "--ckpt", checkpoint, "--data", "DIR", "--tasks", out)
@@ -60,6 +65,10 @@ def _knowledge(path: Path) -> Knowledge:
 def _rows(task: ListedTask) -> Iterator[list[object]]:
     for step in task.steps:
         own: list[object] = [step.step, step.times or "optional", step.videos_with_step]
-        needs = [[n.step, f"{n.videos_in_order} of {n.videos_with_both}"] for n in step.needs]
+        needs = [
+            [f"{doubt}{need.step}", f"{need.videos_in_order} of {need.videos_with_both}"]
+            for doubt, listed in (("", step.needs), ("perhaps: ", step.may_need))
+            for need in listed
+        ]
         for index, need in enumerate(needs or [["", ""]]):
             yield [*(["", "", ""] if index else own), *need]

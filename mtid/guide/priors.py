@@ -16,6 +16,8 @@ def prior_weights() -> Weights:
     )
     # The camera tells most about the first step, so order has another weight there.
     first = tuple(StepTerm(term.feature, 0.0, depth=0) for term in order)
+    # What looks just done has no say in the first step. Features that saw the training labels
+    # make it seem to tell, even in held-out videos, and it then overrules a known history.
     start = (
         StepTerm("like next", 1.5, depth=0),
         StepTerm("soon", 1.0, depth=0),

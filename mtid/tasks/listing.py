@@ -4,8 +4,8 @@ import hashlib
 import heapq
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 from pathlib import Path
 from statistics import fmean
@@ -37,6 +37,7 @@ class ListedStep:
     times: int
     videos_with_step: int
     needs: list[ListedNeed]
+    may_need: list[ListedNeed] = field(default_factory=list)  # a learnt graph's doubts
 
 
 @dataclass(frozen=True)
@@ -56,15 +57,18 @@ def list_tasks(knowledge: Knowledge) -> list[ListedTask]:
 def list_task(knowledge: Knowledge, task: int, graph: TaskGraph) -> ListedTask:
     names, videos = knowledge.steps, knowledge.sequences[task]
     order = {step: place for place, step in enumerate(_usual_order(graph, videos))}
+
+    def listed(step: int, needs: Mapping[int, Sequence[int]]) -> list[ListedNeed]:
+        own = sorted(needs.get(step, ()), key=order.__getitem__)
+        return [ListedNeed(names[need], *support(videos, step, need)) for need in own]
+
     steps = [
         ListedStep(
             names[step],
             graph.times.get(step, 0),
             sum(step in video for video in videos),
-            [
-                ListedNeed(names[need], *support(videos, step, need))
-                for need in sorted(graph.needs.get(step, ()), key=order.__getitem__)
-            ],
+            listed(step, graph.needs),
+            listed(step, graph.may_need),
         )
         for step in order
     ]

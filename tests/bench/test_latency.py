@@ -153,8 +153,7 @@ def test_the_demo(cli, tmp_path, monkeypatch):
     )
     rows = re.findall(r"Step \d  +(\S.*?)  +(\S.*?) *\n", result.out)
     assert len(rows) == 3 and all(planned == true for planned, true in rows)
-    turns = re.findall(r"(\S.*?)  +(\d)  +\d+%  +(done|failed|finished)", result.out)
-    assert [outcome for *_, outcome in turns] == ["done"] * 2 + ["failed"] + ["done"] * 3 + [
-        "finished"
-    ]
-    assert len({step for step, *_ in turns}) == 7 and [t[1] for t in turns] == list("6543210")
+    turns = re.findall(r"(\S.*?)  +(\d)  +\d+%  +(done|failed|finished|stopped)", result.out)
+    assert [outcome for *_, outcome in turns] == ["done", "done", "failed", "stopped"]
+    assert [left for _, left, _ in turns] == list("6540")
+    assert f"Blocked by the failure: {turns[2][0]}, " in result.out

@@ -134,6 +134,15 @@ def test_without_a_history_a_failed_step_leaves_only_what_is_still_to_come(route
     assert router.route(tea.starts[4], skip=["pour water"]).steps == ["stir"]
 
 
+def test_a_picture_alone_proves_the_end_less_than_a_history(router, takes):
+    ends = [(router.route(take.starts[-1]), take) for take in takes]
+    ends = [(route, take) for route, take in ends if route.finished]
+    assert ends
+    for route, take in ends:
+        told = router.route(take.starts[-1], done=take.steps)
+        assert told.finished and route.next_confidence < 0.5 < told.next_confidence
+
+
 def test_an_unfamiliar_scene_gets_no_confidence_and_is_never_finished(router, tea):
     noise = np.random.default_rng(0).normal(0, router.manifest.feature_rms, 96)
     for start, goal in ((noise, None), (noise, "stir"), (tea.starts[-1], noise)):
@@ -242,7 +251,7 @@ def test_only_observations_like_the_training_data_are_familiar(router, takes, te
     assert not router.route(tea.starts[0], noise[0]).familiar
     assert router.plan(tea.starts[0], tea.goals[2]).familiar is True
     assert router.plan(tea.starts[0], noise[0]).familiar is False
-    for factor in (0, 50):
+    for factor in (0, 0.1, 50):
         with pytest.warns(MtidWarning, match="far from the training scale"):
             assert not router.route(factor * tea.starts[0]).familiar
 

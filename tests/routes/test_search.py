@@ -62,13 +62,14 @@ def log_softmax(logits, sharpness=1.0):
 def brute_force(sequences, query, question):
     """Each allowed route's best score, and its weight, by scoring every one on its own.
 
-    What is allowed is read from the query, so the question's masks are checked too.
+    What is allowed is read from the query, so the question's masks are checked too. The task
+    graph's rules have a brute force of their own, in `test_promises.py`.
     """
     sharpness = 1.0 if query.length else SHARPNESS
     fixed_and_seen = query.length and isinstance(query.goal, Evidence)
     scores, weights = {}, Counter()
     for task in np.flatnonzero(question.task_scores > -np.inf):
-        own = {step for video in sequences[task] for step in video} - set(query.avoid)
+        own = {step for video in sequences[task] for step in video}
         lengths = [query.length] if query.length else range(LONGEST + 1)
         for steps in (s for n in lengths for s in itertools.product(sorted(own), repeat=n)):
             if query.goal is not None and not steps:
@@ -87,9 +88,12 @@ def brute_force(sequences, query, question):
                     totals += question.approach[len(steps) - 1 - depth][task, slot]
                 progress = question.advance(progress, ONLY, ONLY + slot, depth)
             endings = []
+            cut = query.goal is None and not query.length and len(steps) == LONGEST
+            if cut:
+                endings.append(totals)
             if query.length or query.goal is not None:
                 endings.append(totals + question.arrival[task, slot])
-            if not (query.length or named):
+            if not (query.length or named or cut):
                 logits = question.logits(progress, len(steps))[0].astype(float)
                 end = log_softmax(logits, sharpness)[END], log_softmax(logits)[END]
                 endings.append(totals + end + question.closing[task, slot])
@@ -99,13 +103,12 @@ def brute_force(sequences, query, question):
     return scores, weights
 
 
-@pytest.mark.parametrize("avoiding", [False, True])
 @pytest.mark.parametrize("history", ["unknown", "nothing", "some"])
 @pytest.mark.parametrize("fixed", [False, True])
 @pytest.mark.parametrize("goal", ["none", "named", "seen"])
 @settings(max_examples=max(5, settings().max_examples // 16))
 @given(sequences=tasks, seed=st.integers(0, 2**32), data=st.data())
-def test_the_search_equals_brute_force(goal, fixed, history, avoiding, sequences, seed, data):
+def test_the_search_equals_brute_force(goal, fixed, history, sequences, seed, data):
     some = st.lists(step_ids, min_size=1, max_size=4)
     query, question = random_question(
         sequences,
@@ -113,15 +116,11 @@ def test_the_search_equals_brute_force(goal, fixed, history, avoiding, sequences
         goal,
         length=data.draw(st.integers(1, LONGEST)) if fixed else None,
         done=data.draw(some) if history == "some" else {"nothing": []}.get(history),
-        avoid=data.draw(some) if avoiding else (),
         task=data.draw(st.none() | st.integers(0, len(sequences) - 1)),
     )
     # A task is ruled out exactly if it has no route.
     for task, videos in enumerate(sequences):
-        own = {step for video in videos for step in video}
-        left = own - set(query.avoid)
-        over = goal == "none" and not fixed and own & set(query.done or ())
-        has_route = query.goal in left if goal == "named" else left or over
+        has_route = goal != "named" or any(query.goal in video for video in videos)
         assert (question.task_scores[task] > -np.inf) == bool(
             has_route and query.task in (None, task)
         )

@@ -14,6 +14,8 @@ from mtid_runtime.bundle.graph_learning import learn_graphs
 from mtid_runtime.bundle.task_graph import GraphStep, TaskGraph
 from mtid_runtime.errors import DataError, MtidWarning
 from tests.factories import QUICK_TRAINING, copy_of, set_flags
+from tests.routes.test_graph_learning import DOUBTFUL
+from tests.routes.test_promises import router_of
 
 TASKS, STEPS = ("Tea", "Toast"), ("=boil", "café, hot", "pour", "stir")
 HEADER = "task,step,needs,times\n"
@@ -115,9 +117,19 @@ def test_a_checkpoint_and_its_bundle_show_the_same_graphs(cli, guide_file, guide
     assert shown == cli("mtid", "tasks", guide_bundle.root, "--json").json
     tea = next(task for task in shown["tasks"] if task["task"] == "Make tea")
     need = {"step": "pour water", "videos_in_order": 7, "videos_with_both": 7}
-    assert tea["steps"][-1] == {"step": "stir", "times": 1, "videos_with_step": 7, "needs": [need]}
+    stir = {"step": "stir", "times": 1, "videos_with_step": 7, "needs": [need], "may_need": []}
+    assert tea["steps"][-1] == stir
     lines = [line.split() for line in cli("mtid", "tasks", guide_bundle.root).out.splitlines()]
     assert ["stir", "1", "7", "pour", "water", "7", "of", "7"] in lines
+
+
+def test_a_doubtful_need_is_shown_but_not_written(cli, monkeypatch, tmp_path):
+    known = router_of([DOUBTFUL], steps=8).knowledge
+    monkeypatch.setattr("mtid.cli.tasks._knowledge", lambda _: known)
+    shown = cli("mtid", "tasks", "X.pt", "--out", out := tmp_path / "tasks.csv").out
+    assert ["perhaps:", "1", "8", "of", "10"] in [line.split() for line in shown.splitlines()]
+    given = read_tasks(out, known.tasks, known.steps)[0]
+    assert given.needs == known.graphs[0].needs and not any(given.may_need.values())
 
 
 def test_what_is_written_round_trips_and_stays_text(guide, tmp_path):

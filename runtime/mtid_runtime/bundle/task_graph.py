@@ -21,6 +21,9 @@ class GraphStep(Record):
     """How often the task requires it, at the least. With 0 it is optional."""
     needs: tuple[int, ...] = ()
     """The steps that must have been done once before its first time."""
+    may_need: tuple[int, ...] = ()
+    """The videos leave it open whether it needs these. It does not wait for them, but is blocked
+    if one of them fails."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class TaskGraph(Record):
     def __post_init__(self) -> None:
         if len(self.times) < len(self.steps):
             raise ValueError("steps must list each step once")
+        if not all(need in self.times for one in self.steps for need in one.may_need):
+            raise ValueError("steps must list every step that another may need")
         try:
             graphlib.TopologicalSorter(self.needs).prepare()
         except graphlib.CycleError:
@@ -46,6 +51,10 @@ class TaskGraph(Record):
     @cached_property
     def needs(self) -> dict[int, tuple[int, ...]]:
         return {one.step: one.needs for one in self.steps}
+
+    @cached_property
+    def may_need(self) -> dict[int, tuple[int, ...]]:
+        return {one.step: one.may_need for one in self.steps}
 
     @cached_property
     def named(self) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """Rank what the search found, and calibrate the probabilities that it is right."""
 
+import math
 from typing import NamedTuple
 
 from mtid_runtime.routing.features import Chances
@@ -7,9 +8,9 @@ from mtid_runtime.routing.posing import Posed, to_the_end
 from mtid_runtime.routing.scoring import Mode, Query, Scoring, sigmoid
 from mtid_runtime.routing.search import Result, search
 
-# The calibration sees the boundaries between steps, one of which is the end. A robot also asks
-# during steps, and with no history nothing else speaks against a scene that resembles the end.
-_DOUBT_OF_AN_UNPROVEN_END = 0.0  # nats
+# The calibration sees only the boundaries between steps. A robot also asks in the twenty or so
+# seconds of each step, and with no history nothing speaks against one that resembles the end.
+_DOUBT_OF_AN_UNPROVEN_END = math.log(20)
 
 
 class Candidate(NamedTuple):
@@ -55,7 +56,8 @@ def confidences(scoring: Scoring, mode: Mode, ranked: list[Candidate]) -> tuple[
     """
     routes: list[float] = []
     of_first, of_whole = scoring.next_confidence[mode], scoring.route_confidence[mode]
-    doubt = _DOUBT_OF_AN_UNPROVEN_END if mode.history == "unknown" else 0.0
+    one_picture = mode.history == "unknown" and mode.goal != "seen"
+    doubt = _DOUBT_OF_AN_UNPROVEN_END if one_picture else 0.0
     firsts = [
         one.possible * sigmoid(of_first(one.chances) - (0.0 if one.steps else doubt))
         for one in ranked

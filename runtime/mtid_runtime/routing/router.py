@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from mtid_runtime.bundle.knowledge import Knowledge
 from mtid_runtime.core.arrays import Flags, Floats
 from mtid_runtime.core.limits import MAX_LENGTH
-from mtid_runtime.core.observations import as_observation, warn_if_off_scale
+from mtid_runtime.core.observations import as_observation, off_scale, warn_if_off_scale
 from mtid_runtime.core.plan import Alternative, Plan
 from mtid_runtime.core.vocabulary import StepNames
 from mtid_runtime.errors import NoRouteError, PlanningError
@@ -23,6 +23,7 @@ from mtid_runtime.routing.scoring import Query, Scoring
 
 _PLAN_ALTERNATIVES = 3
 _PAIRS_PER_CALL = 256
+_NO_COSINE = -2.0
 
 
 class Router:
@@ -54,7 +55,7 @@ class Router:
             seen["the goal"] = query.goal
         for name, observation in seen.items():
             warn_if_off_scale(observation[None], self._feature_rms, name)
-        values = self._network(np.array(list(seen.values()))) if seen else ()
+        values = self._evidence(np.array(list(seen.values()))) if seen else ()
         evidence = dict(zip(seen, map(self.read, values), strict=True))
         task = None if query.task is None else self.knowledge.tasks.index(query.task)
         id_of = self._step_finder(evidence.get("the start"), query.done or (), task)
@@ -116,7 +117,7 @@ class Router:
 
     def recognises(self, observations: Floats) -> Flags:
         """For each of (n, O), whether it is like the training data."""
-        return self._familiar(Familiarity.of(self._network(observations)))
+        return self._familiar(Familiarity.of(self._evidence(observations)))
 
     def read(self, values: Floats) -> Evidence:
         """The network's output for one observation, (E,), part by part."""
@@ -124,11 +125,17 @@ class Router:
             raise PlanningError("The guide's evidence is not finite. Check the features' scale.")
         return Evidence.split(values, len(self.knowledge.steps))
 
+    def _evidence(self, observations: Floats) -> Floats:
+        """The network's output. What is far from the training scale is like nothing."""
+        values = np.array(self._network(observations))
+        Familiarity.of(values).likeness[off_scale(observations, self._feature_rms)] = _NO_COSINE
+        return values
+
     def _paired(self, starts: Floats, goals: Floats) -> Iterator[Floats]:
         """The network's output for some starts and their goals, (2, queries, E), in chunks."""
         for first in range(0, len(starts), _PAIRS_PER_CALL):
             rows = slice(first, first + _PAIRS_PER_CALL)
-            values = self._network(np.concatenate([starts[rows], goals[rows]]))
+            values = self._evidence(np.concatenate([starts[rows], goals[rows]]))
             yield values.reshape(2, -1, values.shape[1])
 
     def _familiar(self, seen: Familiarity) -> Flags:

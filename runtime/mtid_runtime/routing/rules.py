@@ -59,7 +59,7 @@ class Rules:
 
         self.blocked = (avoided > 0) & (self._left > 0)
         waits = new & (skipped == 0)
-        while (more := _any_of(graph.needs, self.blocked) & waits & ~self.blocked).any():
+        while (more := _any_of(graph.blockers, self.blocked) & waits & ~self.blocked).any():
             self.blocked |= more
         self.excluded = self.blocked | (avoided + skipped > 0)
         self.overdue = passed & new & (self._left > 0) & ~self.blocked
@@ -192,7 +192,8 @@ class Rules:
         if self._goal is not None:
             to_come |= self._goal[task]
         due = np.where(itself, 1, self._left[task]) * (to_come & self._scope[task])
-        new = to_come | (graph.most[task] == 1)
+        # Any other step that repeats may have been done, unless it needs one that is to come.
+        new = to_come | (graph.most[task] == 1) | _any_of(graph.earlier[task], to_come & ~itself)
         # A step that is presumably done may still come, unless one that needs it is presumed done.
         behind = (graph.times[task] > 0) & ~to_come & ~self.excluded[task]
         room[new & ~to_come & _any_of(graph.earlier[task].transpose(0, 2, 1), behind)] = 0
