@@ -3,8 +3,10 @@
 import csv
 import dataclasses
 import shutil
+import sqlite3
 import threading
 import time
+from contextlib import closing
 from functools import partial
 
 import numpy as np
@@ -16,6 +18,8 @@ from mtid_bench.journal.replay import replay
 from mtid_runtime import Follower, Planner, Session
 from mtid_runtime.bundle import write_manifest
 from mtid_runtime.errors import BundleError, CameraError, InputError
+from mtid_runtime.robot.journal.format import FILE
+from mtid_runtime.robot.journal.snapshots import pack
 from tests.manual import ROOT
 from tests.robot.blocks import STEPS, TASK, stretches
 from tests.robot.serving import film, refused, serving
@@ -165,6 +169,47 @@ def test_a_follower_comes_back_and_its_run_replays_and_converts(
     table = csv.DictReader((tmp_path / "data/steps.csv").read_text("utf-8-sig").splitlines())
     labels = [(row["step"], row["labelled_by"]) for row in table]
     assert labels == list(zip(STEPS, ["model", "", "model"], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("script", "values", "replayed"),
+    [
+        ("SELECT 1", [], False),
+        ("DELETE FROM events WHERE kind = 'row' AND second < 5", [], False),  # as at the limit
+        ("DROP TABLE snapshots", [], True),
+        ("UPDATE snapshots SET state = substr(state, 1, 500)", [], True),
+        ("UPDATE snapshots SET state = ?", [pack({"of": "another release"})], True),
+    ],
+    ids=["whole", "trimmed", "none", "damaged", "foreign"],
+)
+def test_a_restart_goes_on_from_a_snapshot_or_else_from_every_row(
+    sightless, rows, tmp_path, monkeypatch, script, values, replayed
+):
+    monkeypatch.setattr("mtid_runtime.robot.session.SNAPSHOT_EVERY", 3)
+    monkeypatch.setattr(time, "time", lambda: 1000.0)
+    monkeypatch.setattr(time, "monotonic", lambda: 0.0)
+    alone, added, add = sightless.follower(TASK), [], Follower.add
+    with Session(sightless, follow=True, journal=tmp_path) as session:
+        session.update(task=TASK, goal=STEPS[2], skip=["lay red"])
+        for second, row in enumerate(rows[:IN_SECOND_STEP]):
+            session.add_row(row, second)
+            alone.add(row)
+            if second == LEAD_IN + STEP_SECONDS - 1:
+                session.mark_done(STEPS[0], id="first")
+                alone.mark_done(STEPS[0])
+        before = vars(session.progress)
+    with closing(sqlite3.connect(tmp_path / FILE)) as database, database:
+        database.execute(script, values)
+
+    monkeypatch.setattr(Follower, "add", lambda *a: added.append(a) or add(*a))
+    with Session(sightless, journal=tmp_path) as session:
+        assert len(added) == IN_SECOND_STEP if replayed else len(added) <= 3
+        session.mark_done(STEPS[0], id="first")
+        assert vars(session.progress) == before and session.belief == alone.wait(1)
+        for second, row in enumerate(rows[IN_SECOND_STEP:], IN_SECOND_STEP):
+            session.add_row(row, second)
+            assert session.belief == alone.add(row)
+        assert session.route() == alone.route(STEPS[2], skip=["lay red"])
 
 
 def test_an_older_bundle_cannot_follow_and_one_that_looks_ahead_takes_no_rows():

@@ -22,6 +22,8 @@ NEW_RUN = Run(done=())
 MAX_ID_LENGTH = 200
 MAX_IDS = 4 * MAX_NAMES
 
+_PLAIN_MEMORY = ("position", "timestamp", "streamed_until", "whole", "_second", "_told", "_begun")
+
 Id = str | int | None
 
 
@@ -37,7 +39,8 @@ class RunState:
         self.whole = True  # False once seconds are missing from the record
         self.timestamp: float | None = None  # of the last row that the program gave
         self.streamed_until: float | None = None  # Unix time
-        self._second = self._next_position = self._told = 0
+        self.position = 0  # of the next event
+        self._second = self._told = 0
         self._begun: str | None = None
         self._start: Event | None = None
         self._ids: dict[str, tuple[str, str | None]] = {}
@@ -45,8 +48,8 @@ class RunState:
     def event(
         self, kind: Change | Sighting, data: dict[str, Any], features: Floats | None = None
     ) -> Event:
-        self._next_position += 1
-        return Event(self._next_position - 1, self._second, time.time(), kind, data, features)
+        self.position += 1
+        return Event(self.position - 1, self._second, time.time(), kind, data, features)
 
     def start(self, settings: dict[str, Any], follow: bool, id: Id) -> Event:
         if not isinstance(follow, bool):
@@ -93,7 +96,7 @@ class RunState:
 
     def apply(self, event: Event) -> None:
         """A name that this planner lacks, as from another bundle's run, raises InputError."""
-        self._next_position = max(self._next_position, event.position + 1)
+        self.position = max(self.position, event.position + 1)
         if event.second > self._second:
             self.whole = False
             self._wait(event.second - self._second)
@@ -116,6 +119,26 @@ class RunState:
                 self.streamed_until, self.timestamp = event.time, event.data.get("timestamp")
                 if self.follower is not None and event.features is not None:
                     self.follower.add(event.features)
+
+    def memory(self) -> dict[str, Any]:
+        """The sum of the events so far, as JSON's types and arrays, until the next one."""
+        return {name: getattr(self, name) for name in _PLAIN_MEMORY} | {
+            "progress": vars(self.progress),
+            "ids": list(self._ids.items()),
+            "follower": self.follower and self.follower.memory(),
+        }
+
+    def recall(self, memory: dict[str, Any]) -> None:
+        """Go on from a `memory` of this run, with only its start applied.
+
+        One of another layout raises KeyError, TypeError or ValueError, and spoils this state.
+        """
+        vars(self).update({name: memory[name] for name in _PLAIN_MEMORY})
+        self.progress = self._changed(memory["progress"])
+        self._ids = {id: (kind, step) for id, (kind, step) in memory["ids"]}
+        if self.follower is not None:
+            self.follower = self._planner.follower(self.progress.task)
+            self.follower.recall(memory["follower"])
 
     def route(self, run: Run, start: Floats | None, length: int | None, top: int) -> Route:
         """The route from `start`, or from the follower. `run` is the progress when it was asked.

@@ -17,7 +17,7 @@ from mtid_runtime.planner import Planner
 from mtid_runtime.robot.events import Change, Event, Sighting
 from mtid_runtime.robot.given_rows import GivenRows
 from mtid_runtime.robot.journal.format import BundleRecord
-from mtid_runtime.robot.journal.writer import Journal
+from mtid_runtime.robot.journal.writer import Journal, RunLog
 from mtid_runtime.robot.run_state import NEW_RUN, Id, RunState
 from mtid_runtime.routing.query import Run
 from mtid_runtime.routing.route import Route
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 DEFAULT_NAME = "default"
 MAX_NAME_LENGTH = 64
+SNAPSHOT_EVERY = 200  # events; a restart goes through about this many
 
 T = TypeVar("T")
 
@@ -65,6 +66,7 @@ class Session:
         self._state: RunState | None = None
         self._rows = GivenRows(max_age)
         self._resumed_at: float | None = None  # until the stream goes on
+        self._snapshot_at = 0  # a position in the run
         self._camera = None
         with ExitStack() as stack:
             self.journal = journal if isinstance(journal, Journal | None) else None
@@ -247,8 +249,8 @@ class Session:
         if reason := self._log.foreign:
             self.not_resumed = reason
             return
-        state = RunState(self.planner)
-        for event in self._log.events():
+        state = self._recalled(self._log)
+        for event in self._log.events(since=state.position):
             state.apply(event)
         with self._lock:
             self._take(state)
@@ -257,8 +259,18 @@ class Session:
                 self._resumed_at = time.monotonic()
                 self._note("gap", {"seconds": max(1, round(time.time() - state.streamed_until))})
 
+    def _recalled(self, log: RunLog) -> RunState:
+        """The run as of its snapshot. Without one that this release can use, as of no event."""
+        with suppress(KeyError, TypeError, ValueError):
+            if (memory := log.snapshot()) is not None:
+                state = RunState(self.planner)
+                state.apply(next(log.events()))
+                state.recall(memory)
+                return state
+        return RunState(self.planner)
+
     def _take(self, state: RunState | None) -> None:
-        self._state = state
+        self._state, self._snapshot_at = state, 0
         self._rows = GivenRows(self._max_age, state.timestamp if state else None)
         self.belief = self.not_resumed = self._resumed_at = None
         self.resumed = False
@@ -278,7 +290,7 @@ class Session:
                 if self._log is not None:
                     self._log.keep(event)
                 state.apply(event)
-                self._read_belief()
+                self._applied(state)
 
     def _catch_up(self) -> None:
         """Wait for the seconds that the camera has shown, so that they come before what is told."""
@@ -301,7 +313,13 @@ class Session:
         state.apply(event := state.event(kind, data, features))
         if self._log is not None:
             self._log.note(event)
+        self._applied(state)
+
+    def _applied(self, state: RunState) -> None:
         self._read_belief()
+        if self._log is not None and state.position >= self._snapshot_at + SNAPSHOT_EVERY:
+            self._snapshot_at = state.position
+            self._log.note_snapshot(state.memory())
 
     def _read_belief(self) -> None:
         state, before = self._state, self.belief

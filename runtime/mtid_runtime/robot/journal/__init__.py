@@ -1,1 +1,4 @@
-"""A record of runs in SQLite: `format` lays it out, `writer` keeps it, and `reader` opens it."""
+"""A record of runs in SQLite.
+
+`format` lays it out, `writer` keeps it, `reader` opens it, and `snapshots` make a restart quick.
+"""

@@ -52,6 +52,10 @@ CREATE TABLE events (
 );
 COMMIT;
 """
+# A cache, which readers ignore and a journal may lack.
+SNAPSHOTS = """
+CREATE TABLE IF NOT EXISTS snapshots (run INTEGER PRIMARY KEY REFERENCES runs, state BLOB NOT NULL);
+"""
 INSERT_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)"
 
 EventRow = tuple[int, int, int, float, str, str, bytes | None]
@@ -150,9 +154,11 @@ def read_runs(database: sqlite3.Connection, only_open: bool = False) -> list[Run
     return runs
 
 
-def read_events(database: sqlite3.Connection, run: int) -> Iterator[Event]:
+def read_events(database: sqlite3.Connection, run: int, since: int = 0) -> Iterator[Event]:
     """One at a time, and all from one moment of a journal that is being written."""
-    rows = database.execute("SELECT * FROM events WHERE run = ? ORDER BY position", [run])
+    rows = database.execute(
+        "SELECT * FROM events WHERE run = ? AND position >= ? ORDER BY position", [run, since]
+    )
     for _, position, second, time, kind, data, blob in rows:
         features = None if blob is None else np.frombuffer(blob, "<f4")
         yield Event(position, second, time, kind, json.loads(data), features)

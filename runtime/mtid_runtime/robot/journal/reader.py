@@ -29,9 +29,10 @@ def runs(path: Path) -> list[RunRecord]:
         return read_runs(database) if has_tables(database, file) else []
 
 
-def events(path: Path, run: int) -> Iterator[Event]:
+def events(path: Path, run: int, since: int = 0) -> Iterator[Event]:
+    """`since` is a position."""
     with _opened(path) as (database, _):
-        yield from read_events(database, run)
+        yield from read_events(database, run, since)
 
 
 @contextmanager

@@ -9,17 +9,18 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 from mtid_runtime.core.atomic import locked
 from mtid_runtime.core.progress import log
 from mtid_runtime.errors import InputError, JournalError
 from mtid_runtime.robot.events import Event, Sighting
-from mtid_runtime.robot.journal import reader
+from mtid_runtime.robot.journal import reader, snapshots
 from mtid_runtime.robot.journal.format import (
     FILE,
     INSERT_EVENT,
     SCHEMA,
+    SNAPSHOTS,
     BundleRecord,
     EventRow,
     RunRecord,
@@ -46,7 +47,7 @@ class Journal:
     """One process writes a folder. Its sessions share one `Journal`, each under its own name.
 
     Beyond `max_mb`, finished runs go, oldest first, and then the oldest rows and answers of the
-    open ones. The changes of an open run never do.
+    open ones, and last their snapshots. The changes of an open run never do.
     """
 
     def __init__(self, folder: str | Path, max_mb: float = MAX_MB) -> None:
@@ -62,6 +63,7 @@ class Journal:
         self._max_pages = pages - 3 * self._log_pages  # the log overshoots by one transaction
         self._lock = threading.RLock()  # of the connection
         self._waiting: deque[EventRow] = deque()
+        self._snapshots: deque[tuple[int, bytes]] = deque()  # that wait
         self._waiting_bytes, self._logged = 0, -math.inf
         self._wake, self._closed = threading.Event(), threading.Event()
         self._claims: dict[str, RunLog] = {}
@@ -97,7 +99,7 @@ class Journal:
     def flush(self) -> None:
         """Write the rows and answers that wait. If that fails, `problem` says why."""
         with self._lock, suppress(JournalError):
-            if self._waiting:
+            if self._waiting or self._snapshots:
                 self._write(lambda _: None, durable=False)
 
     def close(self) -> None:
@@ -135,7 +137,7 @@ class Journal:
         database.executescript(
             f"PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = {self._log_pages}; "
             f"PRAGMA journal_size_limit = {self._log_pages * _PAGE_BYTES}; "
-            "PRAGMA secure_delete = OFF; PRAGMA fullfsync = ON;"
+            f"PRAGMA secure_delete = OFF; PRAGMA fullfsync = ON; {SNAPSHOTS}"
         )
         return database
 
@@ -158,12 +160,15 @@ class Journal:
         """What waits, then `change`. Any commit outlasts a kill, and a durable one a power cut."""
         with self._lock:
             database, self._waiting_bytes = self._database, 0
+            # Snapshots first, so that none is written before the events that led to it.
+            states = [self._snapshots.popleft() for _ in range(len(self._snapshots))]
             rows = [self._waiting.popleft() for _ in range(len(self._waiting))]
             try:
                 database.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
                 with database:
                     database.execute("BEGIN IMMEDIATE")
                     database.executemany(INSERT_EVENT, rows)
+                    database.executemany("REPLACE INTO snapshots VALUES (?, ?)", states)
                     result = change(database)
                     self._make_room()
             except sqlite3.Error as error:
@@ -193,7 +198,10 @@ class Journal:
                 database.execute("UPDATE runs SET dropped = 1 WHERE id = ?", [oldest])
                 if not self._erase(f"run = {oldest} ORDER BY position"):
                     database.execute("DELETE FROM runs WHERE id = ?", [oldest])
-            elif not self._erase(f"kind IN {get_args(Sighting)} ORDER BY rowid"):
+            elif not (
+                self._erase(f"kind IN {get_args(Sighting)} ORDER BY rowid")
+                or database.execute("DELETE FROM snapshots").rowcount
+            ):
                 raise sqlite3.DataError(f"its open runs fill the limit of {self.max_mb:g} MB")
         for _ in range(self._pragma("page_count") - self._max_pages):
             database.execute("PRAGMA incremental_vacuum(1)").fetchall()
@@ -229,9 +237,17 @@ class RunLog:
             f"this one ({self._bundle})."
         )
 
-    def events(self) -> Iterator[Event]:
+    def events(self, since: int = 0) -> Iterator[Event]:
         self._journal.flush()
-        return reader.events(self._journal.folder, self._open_run())
+        return reader.events(self._journal.folder, self._open_run(), since)
+
+    def snapshot(self) -> Any:
+        """What `note_snapshot` was last given for the open run, or None. Damage is a ValueError."""
+        journal, query = self._journal, "SELECT state FROM snapshots WHERE run = ?"
+        journal.flush()
+        with journal._lock, explained(journal.folder / FILE):
+            found = journal._database.execute(query, [self._open_run()]).fetchone()
+        return found and snapshots.unpack(found[0])
 
     def start(self, event: Event) -> None:
         """End the open run and begin another, both or neither."""
@@ -259,6 +275,10 @@ class RunLog:
         """Never fails, and does not wait for the disk. `run` is the open one unless it is given."""
         self._journal._later(event_row(run or self._open_run(), event))
 
+    def note_snapshot(self, memory: dict[str, Any]) -> None:
+        self._journal._snapshots.append((self._open_run(), snapshots.pack(memory)))
+        self._journal._wake.set()
+
     def end(self) -> None:
         if self.run is not None:
             self._journal._write(self._end)
@@ -273,3 +293,4 @@ class RunLog:
 
     def _end(self, database: sqlite3.Connection) -> None:
         database.execute("UPDATE runs SET ended = ? WHERE id = ?", [time.time(), self.run])
+        database.execute("DELETE FROM snapshots WHERE run = ?", [self.run])
