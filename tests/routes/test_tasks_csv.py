@@ -156,7 +156,9 @@ def test_only_an_unedited_file_is_replaced(cli, guide, guide_bundle, file, tmp_p
     assert out.read_bytes() == edited
 
 
-def test_a_given_graph_outlasts_a_resume_and_a_new_guide(cli, kitchen, file, tmp_path):
+def test_a_given_graph_is_obeyed_and_outlasts_a_resume_and_a_new_guide(
+    cli, kitchen, tea, file, tmp_path
+):
     data, out = kitchen.catalog.root, tmp_path / "m.pt"
     small = QUICK_TRAINING | {"guide.folds": 2, "guide.landmarks": 32}
     train = ("mtid", "train", "--data", data, "--out", out, "--preset", "tiny", *set_flags(small))
@@ -165,6 +167,8 @@ def test_a_given_graph_outlasts_a_resume_and_a_new_guide(cli, kitchen, file, tmp
     refitted = cli("mtid", "guide", "--ckpt", out, "--data", data, "--out", out)
     assert "Keeping the graph that was given for 'Make tea'" in refitted.err
     assert given_tasks(out) == ["Make tea"]
+    steps = load_model(out).guide.route(tea.starts[0], done=[], task="Make tea").steps
+    assert steps.count("stir") == 2 and steps.index("fetch cup") < steps.index("boil water")
 
 
 def test_a_bad_file_beside_the_steps_stops_training_at_once(cli, kitchen, guide_file, tmp_path):
