@@ -10,11 +10,17 @@ import pyarrow.parquet as pq
 import pytest
 
 from mtid.features.sources import find_sources
-from mtid_bench.robot_files import CAMERA, picture_bytes, write_lerobot, write_lossless_video
+from mtid_bench.robot_files import (
+    CAMERA,
+    picture_bytes,
+    write_bag,
+    write_lerobot,
+    write_lossless_video,
+)
 from mtid_runtime.errors import InputError
 from tests.factories import snapshot
 from tests.manual import ROOT
-from tests.mtid.footage.clocks import FPS, clock, shown, steps
+from tests.mtid.footage.clocks import FPS, clock, recorded, shown, steps
 from tests.videos import BLOCKS, performance
 
 EPISODES = [clock(33), clock(26, first=100), clock(40, first=200)]
@@ -325,3 +331,12 @@ def test_from_a_dataset_to_a_route_as_the_manual_has_it(cli, encoder, tmp_path, 
         outcome = cli(*words, *extra.get(words[1], []))
         assert outcome.status == 0, outcome.err
     assert outcome.json["steps"] == ["stack green", "stack blue", "stack yellow", "let go"]
+
+    write_bag(tmp_path / "new/bag", "mcap", recorded(takes[8], fps=1))
+    write_lerobot(tmp_path / "new/set", "v2.1", takes[8:], [["stack"] * len(labels)], fps=1)
+    write_lossless_video(tmp_path / "new/video.mp4", takes[8], 1)
+    for model in ("kitchen.bundle", "kitchen.pt"):
+        followed = cli("mtid", "follow", model, "new", "--json").json["videos"]
+        assert {one["video"]: [s["step"] for s in one["segments"]] for one in followed} == {
+            name: list(dict.fromkeys(labels)) for name in ("bag", "set/episode_000000", "video")
+        }

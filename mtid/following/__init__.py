@@ -1,0 +1,1 @@
+"""`mtid follow`: the steps of finished recordings, as a timeline, a plot and rows of labels."""
