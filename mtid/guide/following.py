@@ -14,8 +14,9 @@ from mtid_runtime.bundle.follower import FollowerSpec, Looks, Pace, StoredFollow
 from mtid_runtime.bundle.knowledge import Term
 from mtid_runtime.core.arrays import Array, Floats
 from mtid_runtime.following.chains import Chains
+from mtid_runtime.following.estimate import Estimate
 from mtid_runtime.following.eye import Eye, whiten
-from mtid_runtime.following.tracker import Estimate, Tracker
+from mtid_runtime.following.tracker import Tracker
 from mtid_runtime.following.trust import OF_CHANCE, OF_TASK, Calibration, Chance, TaskClues
 from mtid_runtime.routing.linear import Linear
 from mtid_runtime.routing.scoring import Scoring

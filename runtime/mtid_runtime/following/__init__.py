@@ -1,1 +1,1 @@
-"""Follow a job from a stream of rows: eye.py, chains.py, tracker.py, then follower.py."""
+"""Follow a job from a stream of rows: eye, chains, tracker, estimate and then follower."""

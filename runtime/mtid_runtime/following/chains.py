@@ -9,6 +9,7 @@ of all the histories that reach it: the likeliest one, and the probability that 
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -24,43 +25,60 @@ _REST_SHARE = 0.03  # of the pauses, which go on for long
 _REST_STEPS = 4.0  # how long, in steps of usual length
 _MAX_REPEATS = 32  # of a step in a history, unless more are required; this bounds the memory
 _SLIP = 0.02  # the share of next steps that follow no order
+_JUST_BEGUN = 0.1  # the probability that a job joined at an unknown point has no step behind it
 _NOTHING = 1e-200
 
 
-class Cells(NamedTuple):
-    """Arrays of one shape, such as (C, S, Q). Only completed steps count as done."""
+class Paths(NamedTuple):
+    """A history for each cell, in arrays of one shape. Only completed steps count as done."""
 
-    mass: Floats  # the probability, within its task
-    undone: Floats  # (..., S), the probability that each step is not done
-    best: Floats  # the weight of the likeliest history, which the other fields describe
     history: Array  # tuples of step ids, since the chains began
     counts: Ints  # (..., S)
     context: Ints  # in the order model
-    origin: Ints  # the flat index of the cell that it was in a tick ago
 
-    def at(self, *index: int | slice | Ints) -> "Cells":
-        parts: list[Array] = [part[index] for part in self]
-        return Cells(*parts)
+    def take(self, indices: Ints) -> "Paths":
+        parts: list[Array] = [part.take(indices, axis=0) for part in self]
+        return Paths(*parts)
 
-    def scaled(self, share: Floats | float) -> "Cells":
-        return self._replace(mass=self.mass * share, best=self.best * share)
+    def beside(self, other: "Paths") -> "Paths":
+        parts: list[Array] = [np.concatenate(pair) for pair in zip(self, other, strict=True)]
+        return Paths(*parts)
 
-    def joined(self, other: "Cells") -> "Cells":
-        mass, wins = self.mass + other.mass, other.best > self.best
-        undone = other.undone - self.undone
-        undone *= (other.mass / (mass + _NOTHING)).astype(np.float32)[..., None]
-        undone += self.undone
-        counts = self.counts.copy()
-        counts[wins] = other.counts[wins]
-        return Cells(
-            mass,
-            undone,
-            np.maximum(self.best, other.best),
-            np.where(wins, other.history, self.history),
-            counts,
-            np.where(wins, other.context, self.context),
-            np.where(wins, other.origin, self.origin),
-        )
+
+class Cells(NamedTuple):
+    """The C × S × Q cells. Probabilities are within a task."""
+
+    undone: Floats  # (C, S, Q, S), the probability of the cell with each step not done
+    best: Floats  # (C, S, Q), the weight of its likeliest history
+    paths: Paths  # (C × S × Q,), that history
+    origin: Ints  # (C, S, Q), the flat index of the cell that it was in a tick ago
+
+    @property
+    def mass(self) -> Floats:
+        """(C, S, Q): the probability of each cell, since the end is never done."""
+        return self.undone[..., END]
+
+    @property
+    def history(self) -> Array:
+        return self.paths.history.reshape(self.best.shape)
+
+    def mixed(self, other: "Cells", share: float) -> "Cells":
+        """These cells, or with probability `share` the others."""
+        ours, theirs = (1 - share) * self.best, share * other.best
+        chosen = np.arange(ours.size) + ours.size * (theirs > ours).ravel()
+        undone = (1 - share) * self.undone + share * other.undone
+        paths = self.paths.beside(other.paths).take(chosen)
+        return Cells(undone, np.maximum(ours, theirs), paths, self.origin)
+
+
+class _Free(NamedTuple):
+    """What leaves each slot, from its last phase or from the rest after it."""
+
+    undone: Floats  # (C, S, S)
+    best: Floats  # (C, S)
+    source: Ints  # (C, S), in `paths`
+    paths: Paths  # of all cells, and then of each last phase with its step completed
+    following: Floats  # (C, S, S), the probability of each slot as the next
 
 
 class Chains:
@@ -68,10 +86,8 @@ class Chains:
 
     def __init__(self, scoring: Scoring, stored: StoredFollower) -> None:
         self.order, self._pace = order, pace = scoring.order, stored.spec.pace
-        self._logits, cells = (
-            scoring.step_blind.logits(None, order.possible),
-            stored.looks.cells.shape[1],
-        )
+        self._logits = scoring.step_blind.logits(None, order.possible)
+        cells = stored.looks.cells.shape[1]
         self.shape = tasks, size, _ = (*order.step_ids.shape, cells)
         seconds = np.array([*pace.step_seconds, 1e-9])[order.step_ids]  # slot 0 takes no time
         self._rates = np.empty(self.shape)
@@ -79,81 +95,97 @@ class Chains:
         self._rates[..., PHASES] = ((cells - 2) / seconds)[..., None]
         self._rates[..., REST] = 1 / (_REST_STEPS * pace.usual_seconds + pace.pause_seconds)
         self._anywhere = (order.possible / order.possible.sum(axis=1, keepdims=True))[:, None]
-        self._own = np.eye(size, dtype=np.int16) * (np.arange(size) != END).astype(np.int16)
-        self._names = _objects([(i,) if real else () for i, real in self._slots()], (tasks, size))
         self._most = max(_MAX_REPEATS, int(order.graph.times.max()))
+        self._others = 1 - np.diag(np.arange(size) != END)
         self._index = np.arange(np.prod(self.shape)).reshape(self.shape)
         self._tasks = np.arange(tasks)[:, None]
+        # The rest describe each slot's last phase, in a row.
+        self._last = self._index[..., LAST_PHASE].ravel()
+        self._slot = np.tile(np.arange(size), tasks)
+        self._name = np.fromiter(((step,) for step in order.step_ids.ravel().tolist()), object)
+        self._completed = self._index.size + np.arange(tasks * size).reshape(tasks, size)
+        self._cell_of = np.concatenate([self._index.ravel(), self._last])
 
     def between_steps(self, done: Sequence[Sequence[int]], undone: Floats | None = None) -> Cells:
         """Each task after its own list of steps, with any doubt about them in `undone` (C, S)."""
-        cells = self._blank()
-        for task, steps in enumerate(done):
-            self._fill(cells, (task,), steps)
-        if undone is not None:
-            cells.undone[:] = undone[:, None, None]
-        cells.mass[:, END, LAST_PHASE], cells.mass[:, END, REST] = 0.8, 0.2
-        return cells._replace(best=cells.mass.copy())
+        paths = self._paths([(task, steps, ()) for task, steps in enumerate(done)])
+        mass = np.zeros(self.shape)
+        mass[:, END, LAST_PHASE], mass[:, END, REST] = 0.8, 0.2
+        undone = paths.counts == 0 if undone is None else undone
+        everywhere = paths.take(self._index.ravel() // mass[0].size)
+        return Cells(mass[..., None] * undone[:, None, None], mass, everywhere, self._index)
 
     def anywhere(self, sequences: Sequence[Sequence[Sequence[int]]]) -> Cells:
         """Each task at an unknown point, with what training had usually done by then."""
-        order, cells = self.order, self.between_steps([()] * len(sequences))
-        cells.mass[:] *= 0.1
-        for task, videos in enumerate(sequences):
-            for slot in np.flatnonzero(order.is_step[task]):
-                step = int(order.step_ids[task, slot])
-                pasts = [v[:i] for v in videos for i, other in enumerate(v) if other == step]
-                if not pasts:
-                    continue
-                undone = np.mean([~np.isin(order.step_ids[task], past) for past in pasts], axis=0)
-                share = 0.9 * len(pasts) / sum(map(len, videos))
-                cells.mass[task, slot, PHASES] = share / (self.shape[2] - 2)
-                usual = sorted(pasts, key=len)[len(pasts) // 2]
-                self._fill(cells, (task, slot), usual)
-                cells.undone[task, slot] = undone
-                cells.history[task, slot].fill(tuple(usual))
-        return cells._replace(best=cells.mass.copy())
+        order, phases = self.order, self.shape[2] - 2
+        undone = _JUST_BEGUN * self.between_steps([()] * len(sequences)).undone
+        usual = []
+        for (task, slot), step in np.ndenumerate(order.step_ids):
+            videos = sequences[task]
+            pasts = [v[:i] for v in videos for i, other in enumerate(v) if other == step]
+            past = sorted(pasts, key=len)[len(pasts) // 2] if pasts else ()
+            usual.append((task, past, tuple(past)))
+            if pasts:
+                left = np.sum([~np.isin(order.step_ids[task], past) for past in pasts], axis=0)
+                undone[task, slot, PHASES] = (
+                    (1 - _JUST_BEGUN) * left / sum(map(len, videos)) / phases
+                )
+        paths = self._paths(usual).take(self._index.ravel() // self.shape[2])
+        return Cells(undone, undone[..., END].copy(), paths, self._index)
 
     def advance(self, cells: Cells, seconds: float) -> Cells:
         """One tick of this many seconds, with no evidence."""
-        pace = self._pace
-        cells = cells._replace(origin=self._index)
+        pace, index = self._pace, self._index
         hazards = np.minimum(seconds * self._rates, _MAX_HAZARD * min(seconds, 1))
-        moving = cells.scaled(hazards)
-        free = self._free(moving)
-        following = self._following(free)
-        resting = _REST_SHARE * pace.pause_share
-        starting = (1 - resting) * following
-        starting[..., END] = 0
-        born = self._born(free, starting)
+        moving, leading = cells.undone * hazards[..., None], cells.best * hazards
+        free = self._free(moving, leading, cells.paths)
+        going = 1 - _REST_SHARE * pace.pause_share
+        starting = going * free.following.transpose(0, 2, 1)  # (C, to, from)
+        resting = 1 - going + starting[:, END]
+        starting[:, END] = 0
         pausing = pace.pause_share * min(1, pace.pause_seconds / max(seconds, 1))
 
-        arriving = Cells(*(np.roll(part, 1, axis=2) for part in moving))
-        for cell, inflow in (
-            (LEAD_IN, born.scaled(pausing)),
-            (1, moving.at(slice(None), slice(None), LEAD_IN).joined(born.scaled(1 - pausing))),
-            (REST, free.scaled(resting + (1 - resting) * following[..., END])),
+        undone, born = cells.undone - moving, starting @ free.undone
+        undone[:, :, PHASES] += moving[:, :, :LAST_PHASE]
+        undone[:, :, LEAD_IN] += pausing * born
+        undone[:, :, 1] += (1 - pausing) * born
+        undone[:, :, REST] += resting[..., None] * free.undone
+
+        # The same flows again, in which each cell keeps only the heaviest history.
+        best, source = cells.best - leading, index.copy()
+        ways = starting * free.best[:, None]
+        heaviest, parent = ways.max(axis=2), free.source[self._tasks, ways.argmax(axis=2)]
+        for cell, weight, whence in (
+            (PHASES, leading[..., :LAST_PHASE], index[..., :LAST_PHASE]),
+            (LEAD_IN, pausing * heaviest, parent),
+            (1, (1 - pausing) * heaviest, parent),
+            (REST, resting * free.best, free.source),
         ):
-            for whole, part in zip(arriving, inflow, strict=True):
-                whole[:, :, cell] = part
-        return cells.scaled(1 - hazards).joined(arriving)
+            wins = weight > best[..., cell]
+            np.copyto(best[..., cell], weight, where=wins)
+            np.copyto(source[..., cell], whence, where=wins)
+        return Cells(undone, best, free.paths.take(source.ravel()), self._cell_of.take(source))
 
     def weigh(self, cells: Cells, evidence: Floats) -> tuple[Cells, Floats]:
         """The cells given log likelihoods (A + 1, Q), and each task's log likelihood."""
         top = evidence.max()
-        cells = cells.scaled(np.exp(np.maximum(evidence - top, -100))[self.order.step_ids])
-        total, best = cells.mass.sum(axis=(1, 2)), cells.best.max(axis=(1, 2))
-        mass, best = cells.mass / total[:, None, None], cells.best / best[:, None, None]
+        odds = np.exp(np.maximum(evidence - top, -100)).take(self.order.step_ids, axis=0)
+        total, best = np.einsum("csq,csq->c", cells.mass, odds), cells.best * odds
+        undone = cells.undone * (odds / total[:, None, None])[..., None]
+        best /= best.max(axis=(1, 2), keepdims=True)
         # Denormal numbers would slow every later tick.
-        return cells._replace(
-            mass=mass * (mass > 1e-100),
-            best=best * (best > 1e-150),
-            undone=cells.undone * (cells.undone > 1e-6),
-        ), np.log(total) + top
+        undone[undone < 1e-100], best[best < 1e-150] = 0, 0
+        return cells._replace(undone=undone, best=best), np.log(total) + top
 
     def upcoming(self, cells: Cells) -> Floats:
         """(C, S, S): the probability of each slot after each slot's step."""
-        return self._following(self._free(cells))
+        ending = cells.undone.copy()
+        ending[:, :, LAST_PHASE] = ending[:, :, :REST].sum(axis=2)
+        heaviest = cells.best[..., :REST].argmax(axis=2)
+        chosen, best = self._index.copy(), cells.best.copy()
+        chosen[..., LAST_PHASE] = self._index[..., LEAD_IN] + heaviest
+        best[..., LAST_PHASE] = best[..., :REST].max(axis=2)
+        return self._free(ending, best, cells.paths.take(chosen.ravel())).following
 
     def mended(
         self, task: int, history: Sequence[int], likely: Flags, earlier: Sequence[int]
@@ -170,60 +202,32 @@ class Chains:
                 steps.insert(int(later.argmax()) if later.any() else len(steps), step)
         return steps
 
-    def _free(self, cells: Cells) -> Cells:
-        """(C, S): the last phase, with its step completed, joined to the rest after it."""
-        ending, order = cells.at(slice(None), slice(None), LAST_PHASE), self.order
-        slots, history = np.arange(order.size), ending.history + self._names
-        full = ending.counts[:, slots, slots] >= self._most
-        context = np.where(slots != END, order.after(ending.context, slots), ending.context)
-        ended = ending._replace(
-            undone=ending.undone * (1 - self._own),
-            history=np.where(full, ending.history, history),
-            counts=np.minimum(ending.counts + self._own, self._most),
-            context=context,
-        )
-        return ended.joined(cells.at(slice(None), slice(None), REST))
+    def _free(self, undone: Floats, best: Floats, paths: Paths) -> _Free:
+        order, slot, rows = self.order, self._slot, np.arange(len(self._slot))
+        history, counts, context = paths.take(self._last)
+        counted = (slot != END) & (counts[rows, slot] < self._most)
+        counts[rows, slot] += counted
+        np.add(history, self._name, out=history, where=counted)
+        context = np.where(slot != END, order.after(context, slot), context)
+        paths = paths.beside(Paths(history, counts, context))
 
-    def _following(self, free: Cells) -> Floats:
-        progress = self.order.doubtful(free.context, free.counts, free.undone)
-        logits = self._logits(progress, 0).reshape(free.undone.shape)
+        ending, resting = best[..., LAST_PHASE], best[..., REST]
+        source = np.where(resting > ending, self._index[..., REST], self._completed)
+        undone = undone[:, :, LAST_PHASE] * self._others + undone[:, :, REST]
+        chances = (undone / (undone[..., END, None] + _NOTHING) + 1e-9).astype(np.float32)
+        progress = order.doubtful(paths.context.take(source), paths.counts.take(source, 0), chances)
+        logits = self._logits(progress, 0).reshape(undone.shape)
         odds = np.exp(logits - logits.max(axis=2, keepdims=True))
-        return np.asarray((1 - _SLIP) / odds.sum(2, keepdims=True) * odds + _SLIP * self._anywhere)
+        following = (1 - _SLIP) / odds.sum(axis=2, keepdims=True) * odds + _SLIP * self._anywhere
+        return _Free(undone, np.maximum(ending, resting), source, paths, following)
 
-    def _born(self, free: Cells, starting: Floats) -> Cells:
-        """(C, S): what flows to each step from all the others."""
-        flows, paths = free.mass[..., None] * starting, free.best[..., None] * starting
-        mass = flows.sum(axis=1)
-        shares = (flows / (mass[:, None] + _NOTHING)).astype(np.float32)
-        shares[shares < 1e-6] = 0
-        undone = shares.transpose(0, 2, 1) @ free.undone
-        parents = free.at(self._tasks, paths.argmax(axis=1))
-        return parents._replace(mass=mass, undone=undone, best=paths.max(axis=1))
-
-    def _blank(self) -> Cells:
-        shape, by_step = self.shape, (*self.shape, self.order.size)
-        history = np.empty(shape, object)
-        history.fill(())
-        undone, counts = np.ones(by_step, np.float32), np.zeros(by_step, np.int16)
-        context = np.zeros(shape, np.intp)
-        return Cells(
-            np.zeros(shape), undone, np.zeros(shape), history, counts, context, self._index
-        )
-
-    def _fill(self, cells: Cells, where: tuple[int, ...], done: Sequence[int]) -> None:
-        order, task = self.order, where[0]
-        counts = np.bincount(order.slots[task, list(done)], minlength=order.size)
-        counts[END] = 0
-        cells.counts[where], cells.undone[where] = np.minimum(counts, self._most), counts == 0
-        cells.context[where] = order.begin(done[-MEMORY - 1 :])[0].context[task]
-
-    def _slots(self) -> list[tuple[int, bool]]:
-        order = self.order
-        return list(zip(order.step_ids.ravel().tolist(), order.is_step.ravel(), strict=True))
-
-
-def _objects(values: Sequence[object], shape: tuple[int, ...]) -> Array:
-    array = np.empty(len(values), object)
-    for index, value in enumerate(values):
-        array[index] = value
-    return array.reshape(shape)
+    def _paths(self, pasts: Sequence[tuple[int, Sequence[int], tuple[int, ...]]]) -> Paths:
+        """From each path's task, all its steps, and those of them that are its history."""
+        order, counts, contexts = self.order, [], []
+        for task, done, _ in pasts:
+            slots = order.slots[task, list(done)]
+            slots = slots[slots != END]
+            counts.append(np.minimum(np.bincount(slots, minlength=order.size), self._most))
+            contexts.append(reduce(order.after, slots[-MEMORY - 1 :], order.after(task, END)))
+        history = np.fromiter((history for _, _, history in pasts), object)
+        return Paths(history, np.array(counts, np.int16), np.array(contexts))

@@ -16,12 +16,14 @@ from mtid_runtime.core.arrays import Floats
 from mtid_runtime.core.observations import OBSERVATION_SECONDS, as_row
 from mtid_runtime.core.vocabulary import StepNames
 from mtid_runtime.errors import InputError
-from mtid_runtime.following.tracker import Estimate, Tracker
+from mtid_runtime.following.estimate import Estimate
+from mtid_runtime.following.tracker import Tracker
 from mtid_runtime.following.trust import Calibration, Chance, calibrated
 from mtid_runtime.routing.query import MAX_NAMES, RouteQuery
 from mtid_runtime.routing.route import Route
 from mtid_runtime.routing.router import Router
 
+_MEMORY_LAYOUT = 1  # to be raised when what a stream changes does
 _PREFERENCE = 1.0  # of the next steps of all likely histories, beside those of the likeliest
 
 
@@ -156,10 +158,16 @@ class Follower:
         A journal keeps this, so that a restart need not go through every second again.
         """
         with self._lock:
-            return self._tracker.memory() | {"scene": list(self._scene), "familiar": self._familiar}
+            own = {"layout": _MEMORY_LAYOUT, "scene": list(self._scene), "familiar": self._familiar}
+            return self._tracker.memory() | own
 
     def recall(self, memory: dict[str, Any]) -> None:
-        """Go on from the `memory` of a follower of the same guide and task."""
+        """Go on from the `memory` of a follower of the same guide and task.
+
+        Raises ValueError, and changes nothing, if another release laid it out differently.
+        """
+        if memory.get("layout") != _MEMORY_LAYOUT:
+            raise ValueError("the follower's memory is from another release")
         with self._lock:
             self._tracker.recall(memory)
             self._scene = deque(memory["scene"], maxlen=OBSERVATION_SECONDS)

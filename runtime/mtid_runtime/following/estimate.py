@@ -1,0 +1,107 @@
+"""Read the filter's cells: what is under way, what is done, and what comes next."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mtid_runtime.core.arrays import Floats
+from mtid_runtime.following.chains import LEAD_IN, PHASES, REST, Cells, Chains
+from mtid_runtime.following.trust import Chance
+from mtid_runtime.routing.order import END
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Where the job stands at one moment. Its probabilities are the filter's own."""
+
+    chains: Chains
+    cells: Cells
+    tasks: Floats  # (C,)
+    task: int
+    settled: list[int]
+    begun: int | None
+
+    @cached_property
+    def under_way(self) -> Floats:
+        """(A + 1,): the probability of each step, and last of none."""
+        if self.begun is not None:
+            return np.eye(1, self.chains.order.slots.shape[1], self.begun)[0]
+        chances = self._by_step(self.cells.mass[..., PHASES].sum(axis=2))
+        chances[-1] = max(0.0, 1 - chances[:-1].sum())
+        return chances
+
+    @cached_property
+    def current(self) -> int | None:
+        if self.begun is not None:
+            return self.begun
+        ids = self.chains.order.step_ids[self.task]
+        slot = self.under_way[ids].argmax()
+        return None if slot == END else int(ids[slot])
+
+    @cached_property
+    def done(self) -> list[int]:
+        """The likeliest history that leads to `current`, as all the others correct it."""
+        mass, slots = self.cells.mass[self.task], self.chains.order.slots[self.task]
+        fitting = np.zeros(mass.shape, bool)
+        if self.current is None or self.begun is not None:
+            fitting[:, [LEAD_IN, REST]] = fitting[END] = True
+        else:
+            fitting[slots[self.current], PHASES] = True
+        history = self.cells.history[self.task].flat[(mass * fitting).argmax()]
+        likely = self.done_chances > 0.5
+        if self.current is not None and self.current not in history:
+            likely[slots[self.current]] = False
+        return [*self.settled, *self.chains.mended(self.task, history, likely, self.settled)]
+
+    @cached_property
+    def done_chances(self) -> Floats:
+        """(S,): the probability that each step of the task is done."""
+        return np.asarray(np.maximum(1 - self.cells.undone[self.task].sum(axis=(0, 1)), 0))
+
+    @property
+    def least_done(self) -> float:
+        """The probability of the most doubtful required step of `done`."""
+        order = self.chains.order
+        slots = order.slots[self.task, self.done]
+        return float(
+            self.done_chances[slots[order.graph.times[self.task, slots] > 0]].min(initial=1)
+        )
+
+    @cached_property
+    def upcoming(self) -> Floats:
+        """(A + 1,): the probability of each step, or none, as the next other than `current`."""
+        mass, following = self.cells.mass, self._following
+        chances = self._by_step(
+            np.einsum("cs,csa->ca", mass[..., 1:].sum(axis=2), following) + mass[..., LEAD_IN]
+        )
+        if self.current is not None:
+            chances[self.current] = 0
+        return np.asarray(chances / chances.sum())
+
+    def current_chance(self) -> Chance:
+        step = -1 if self.current is None else self.current
+        return Chance(float(self.under_way[step]), self.current is None)
+
+    def state_chance(self) -> Chance:
+        order = self.chains.order
+        believed = np.isin(order.step_ids[self.task], self.done)
+        right = np.where(believed, self.done_chances, 1 - self.done_chances)
+        chance = self.tasks[self.task] * right[order.is_step[self.task]].prod()
+        return Chance(float(chance) * self.current_chance().raw, self.current is None)
+
+    def first_chances(self) -> Floats:
+        """(A + 1,): the probability that each step is under way or else next, and last of none."""
+        mass, following = self.cells.mass, self._following
+        resting = mass[..., REST].copy()
+        resting[:, END] = mass[:, END].sum(axis=1)
+        begun = mass[..., :REST].sum(axis=2) * self.chains.order.is_step
+        return self._by_step(np.einsum("cs,csa->ca", resting, following) + begun)
+
+    @cached_property
+    def _following(self) -> Floats:
+        return self.chains.upcoming(self.cells)
+
+    def _by_step(self, by_slot: Floats) -> Floats:
+        order, weights = self.chains.order, by_slot * self.tasks[:, None]
+        return np.bincount(order.step_ids.ravel(), weights.ravel(), order.slots.shape[1])
