@@ -51,7 +51,6 @@ class Cells(NamedTuple):
     undone: Floats  # (C, S, Q, S), the probability of the cell with each step not done
     best: Floats  # (C, S, Q), the weight of its likeliest history
     paths: Paths  # (C × S × Q,), that history
-    origin: Ints  # (C, S, Q), the flat index of the cell that it was in a tick ago
 
     @property
     def mass(self) -> Floats:
@@ -68,7 +67,27 @@ class Cells(NamedTuple):
         chosen = np.arange(ours.size) + ours.size * (theirs > ours).ravel()
         undone = (1 - share) * self.undone + share * other.undone
         paths = self.paths.beside(other.paths).take(chosen)
-        return Cells(undone, np.maximum(ours, theirs), paths, self.origin)
+        return Cells(undone, np.maximum(ours, theirs), paths)
+
+
+class Flows(NamedTuple):
+    """The shares that moved in one tick."""
+
+    hazards: Floats  # (C, S, Q), out of each cell
+    starting: Floats  # (C, S, S), to each slot, of what left each slot
+    resting: Floats  # (C, S), to its own rest, of the same
+    pausing: float  # to a lead-in, of what went to a slot
+
+    def of_task(self, task: int) -> "Flows":
+        hazards, starting, resting = (part[task].astype(np.float32) for part in self[:3])
+        return Flows(hazards, starting, resting, self.pausing)
+
+    def back(self, later: Floats) -> Floats:
+        """For one task: from the likelihood of the future in each cell, that of a tick before."""
+        born = self.pausing * later[:, LEAD_IN] + (1 - self.pausing) * later[:, 1]
+        moved = np.roll(later, -1, axis=1)
+        moved[:, LAST_PHASE:] = (born @ self.starting + self.resting * later[:, REST])[:, None]
+        return np.asarray(later + self.hazards * (moved - later))
 
 
 class _Free(NamedTuple):
@@ -104,7 +123,6 @@ class Chains:
         self._slot = np.tile(np.arange(size), tasks)
         self._name = np.fromiter(((step,) for step in order.step_ids.ravel().tolist()), object)
         self._completed = self._index.size + np.arange(tasks * size).reshape(tasks, size)
-        self._cell_of = np.concatenate([self._index.ravel(), self._last])
 
     def between_steps(self, done: Sequence[Sequence[int]], undone: Floats | None = None) -> Cells:
         """Each task after its own list of steps, with any doubt about them in `undone` (C, S)."""
@@ -113,7 +131,7 @@ class Chains:
         mass[:, END, LAST_PHASE], mass[:, END, REST] = 0.8, 0.2
         undone = paths.counts == 0 if undone is None else undone
         everywhere = paths.take(self._index.ravel() // mass[0].size)
-        return Cells(mass[..., None] * undone[:, None, None], mass, everywhere, self._index)
+        return Cells(mass[..., None] * undone[:, None, None], mass, everywhere)
 
     def anywhere(self, sequences: Sequence[Sequence[Sequence[int]]]) -> Cells:
         """Each task at an unknown point, with what training had usually done by then."""
@@ -131,9 +149,9 @@ class Chains:
                     (1 - _JUST_BEGUN) * left / sum(map(len, videos)) / phases
                 )
         paths = self._paths(usual).take(self._index.ravel() // self.shape[2])
-        return Cells(undone, undone[..., END].copy(), paths, self._index)
+        return Cells(undone, undone[..., END].copy(), paths)
 
-    def advance(self, cells: Cells, seconds: float) -> Cells:
+    def advance(self, cells: Cells, seconds: float) -> tuple[Cells, Flows]:
         """One tick of this many seconds, with no evidence."""
         pace, index = self._pace, self._index
         hazards = np.minimum(seconds * self._rates, _MAX_HAZARD * min(seconds, 1))
@@ -164,7 +182,8 @@ class Chains:
             wins = weight > best[..., cell]
             np.copyto(best[..., cell], weight, where=wins)
             np.copyto(source[..., cell], whence, where=wins)
-        return Cells(undone, best, free.paths.take(source.ravel()), self._cell_of.take(source))
+        cells = Cells(undone, best, free.paths.take(source.ravel()))
+        return cells, Flows(hazards, starting, resting, pausing)
 
     def weigh(self, cells: Cells, evidence: Floats) -> tuple[Cells, Floats]:
         """The cells given log likelihoods (A + 1, Q), and each task's log likelihood."""

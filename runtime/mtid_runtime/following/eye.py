@@ -24,10 +24,10 @@ class Glimpse(NamedTuple):
 
 
 class Eye:
-    """Watches one stream. A finished one's `room` is known in advance."""
+    """Watches one stream."""
 
-    def __init__(self, looks: Looks, pace: Pace, room: Floats | None = None) -> None:
-        self._looks, self._pace, self._room = looks, pace, room
+    def __init__(self, looks: Looks, pace: Pace) -> None:
+        self._looks, self._pace = looks, pace
         self._cells = looks.cells.reshape(-1, looks.cells.shape[2])
         self._weight = min(_PER_STEP / pace.usual_seconds, _MOST_PER_SECOND)
         self._total, self._seconds = np.zeros(looks.cells.shape[2]), 0.0
@@ -37,11 +37,9 @@ class Eye:
         """The evidence of the next rows, (seconds, W), taken together."""
         rows, count = whiten(self._looks, rows), len(rows)
         kept = min(1.0, _ROOM_MEMORY / (self._seconds + count))
-        self._total, self._seconds = (
-            kept * (self._total + rows.sum(0)),
-            kept * (self._seconds + count),
-        )
-        room = self._total / (self._seconds + ROOM_PRIOR) if self._room is None else self._room
+        self._total = kept * (self._total + rows.sum(axis=0))
+        self._seconds = kept * (self._seconds + count)
+        room = self._total / (self._seconds + ROOM_PRIOR)
         cosines = unit(rows - room).astype(np.float32) @ self._cells.T
         cosines = cosines.reshape(count, *self._looks.cells.shape[:2])
 

@@ -50,10 +50,9 @@ class Follower:
         tracker: Tracker,
         calibration: Calibration,
         task: int | None,
-        blind: bool = False,
     ) -> None:
         self._router, self._tracker, self._calibration = router, tracker, calibration
-        self._task, self._blind = task, blind
+        self._task = task
         self._names = StepNames(router.knowledge.steps)
         self._lock = threading.Lock()
         self._scene = deque[Floats](maxlen=OBSERVATION_SECONDS)  # the latest rows in a row
@@ -64,9 +63,6 @@ class Follower:
         """Take the next second's features."""
         values = as_row(row, self._tracker.width, "row").copy()
         with self._lock:
-            if self._blind:
-                self._tracker.see(None)
-                return self._believe()
             alone = np.tile(values, (1, OBSERVATION_SECONDS))
             self._familiar = bool(self._router.recognises(alone)[0])
             if not self._familiar:

@@ -1,6 +1,5 @@
 """A guide's follower, ready to use: on a live stream, or with hindsight on a finished one."""
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,12 +13,12 @@ from mtid_runtime.core.arrays import Array, Floats
 from mtid_runtime.core.observations import OBSERVATION_SECONDS, as_rows
 from mtid_runtime.core.vocabulary import StepNames
 from mtid_runtime.errors import BundleError, InputError
-from mtid_runtime.following.chains import LEAD_IN, Chains
-from mtid_runtime.following.eye import Eye, whiten
+from mtid_runtime.following.chains import Chains
+from mtid_runtime.following.eye import Eye
 from mtid_runtime.following.follower import Follower
+from mtid_runtime.following.hindsight import smooth, stretches
 from mtid_runtime.following.tracker import Tracker
 from mtid_runtime.following.trust import Calibration
-from mtid_runtime.routing.order import END
 from mtid_runtime.routing.router import Router
 
 _ROWS_PER_CALL = 256
@@ -64,37 +63,32 @@ class FollowerModel:
             if videos
         )
 
-    def follower(
-        self, task: str | None = None, done: Sequence[str] | None = (), *, blind: bool = False
-    ) -> Follower:
-        """See `Planner.follower`. A `blind` one, a baseline, goes by order and time alone."""
+    def follower(self, task: str | None = None, done: Sequence[str] | None = ()) -> Follower:
+        """See `Planner.follower`."""
         names = self._router.queries.make(done=done).done
         start = self._chains.anywhere(self._knowledge.sequences) if names is None else None
         ids = [self._names.ids[name] for name in names or ()]
         tracker = Tracker(self._stored, self._chains, ids, start)
-        return Follower(self._router, tracker, self._calibration, self._task_id(task), blind)
+        return Follower(self._router, tracker, self._calibration, self._task_id(task))
 
     def label(self, rows: ArrayLike, task: str | None = None) -> Timeline:
         """The likeliest steps of a whole video, (seconds, width). Unfamiliar seconds have none."""
         given, rows = self._task_id(task), as_rows(rows, len(self._stored.looks.mean))
         familiar, knowledge = self._familiar(rows), self._knowledge
         seconds = np.flatnonzero(familiar)
-        room = whiten(self._stored.looks, rows[seconds]).sum(axis=0) / max(len(seconds), 1)
-
-        def replay() -> Tracker:
-            return Tracker(self._stored, self._chains, room=room)
-
         if given is None:  # Every second has a vote, since a task's fit fades.
-            tracker, votes = replay(), np.zeros(len(knowledge.tasks))
+            tracker, votes = Tracker(self._stored, self._chains), np.zeros(len(knowledge.tasks))
             for second in seconds if len(votes) > 1 else ():
                 tracker.see(rows[None, second])
                 votes += self._calibration.task(tracker.task_clues())
             given = tracker.estimate(votes, None).task
-        tracker, origins = replay(), []
-        for second in seconds:
-            tracker.see(rows[None, second])
-            origins.append(tracker.cells.origin[given].ravel().astype(np.int32))
-        segments = self._segments(given, tracker.cells.best[given], origins, seconds.tolist())
+        eye = Eye(self._stored.looks, self._stored.spec.pace)
+        ids = self._chains.order.step_ids[given]
+        chances = smooth(self._chains, (eye.see(rows[None, second]) for second in seconds), given)
+        segments = [
+            Segment(knowledge.steps[ids[slot]], float(first), last + 1.0)
+            for slot, first, last in stretches(chances, seconds.tolist())
+        ]
         seen = Counter(segment.step for segment in segments)
         required = Counter(
             {knowledge.steps[i]: n for i, n in knowledge.graphs[given].times.items()}
@@ -111,27 +105,6 @@ class FollowerModel:
             names[ids[eye.see(row[None]).cells[ids, 1:-1].max(axis=1).argmax()]]
             for row in as_rows(rows, len(self._stored.looks.mean))
         ]
-
-    def _segments(
-        self, task: int, best: Floats, origins: Sequence[Array], seconds: Sequence[int]
-    ) -> list[Segment]:
-        """Trace the likeliest path back from the last second."""
-        path, cell = [], int(best.argmax())
-        for origin in reversed(origins):
-            path.append(divmod(cell, best.shape[1]))
-            cell = origin[cell] % best.size
-        path.reverse()
-        segments: list[Segment] = []
-        moves = itertools.pairwise([(END, LEAD_IN), *path])
-        for second, (before, (slot, cell)) in zip(seconds, moves, strict=True):
-            if slot == END or cell in (LEAD_IN, best.shape[1] - 1):
-                continue
-            if before[0] == slot and LEAD_IN < before[1] <= cell:
-                segments[-1] = segments[-1]._replace(end=second + 1.0)
-            else:
-                step = self._knowledge.steps[self._chains.order.step_ids[task, slot]]
-                segments.append(Segment(step, float(second), second + 1.0))
-        return segments
 
     def _familiar(self, rows: Floats) -> Array:
         parts = np.split(rows, range(_ROWS_PER_CALL, len(rows), _ROWS_PER_CALL))

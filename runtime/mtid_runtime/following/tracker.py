@@ -11,7 +11,7 @@ from mtid_runtime.bundle.follower import StoredFollower
 from mtid_runtime.core.arrays import Floats, Ints
 from mtid_runtime.following.chains import LAST_PHASE, PHASES, REST, Cells, Chains, Paths
 from mtid_runtime.following.estimate import Estimate
-from mtid_runtime.following.eye import Eye, Glimpse
+from mtid_runtime.following.eye import Eye
 from mtid_runtime.following.trust import TaskClues
 from mtid_runtime.routing.order import END
 
@@ -61,12 +61,10 @@ class Tracker:
         chains: Chains,
         done: Sequence[Sequence[int]] = (),
         start: Cells | None = None,
-        room: Floats | None = None,
     ) -> None:
         self.chains, self._order = chains, chains.order
-        self.eye = Eye(stored.looks, stored.spec.pace, room)
+        self.eye = Eye(stored.looks, stored.spec.pace)
         self.width, self.usual_seconds = len(stored.looks.mean), stored.spec.pace.usual_seconds
-        self._nothing = Glimpse(np.zeros(stored.looks.cells.shape[:2]), 1.0)
         tasks = chains.shape[0]
         self._fit, self._seconds, self.gap = np.zeros(tasks), 0.0, 0.0
         self._foreign = np.zeros(tasks, int)  # told steps that each task does not have
@@ -79,20 +77,20 @@ class Tracker:
         self._undone = settled.undone.sum(axis=(1, 2))  # (C, S), when the chains began
         self.cells = settled if start is None else start
 
-    def see(self, rows: Floats | None) -> None:
-        """One tick, of these rows (seconds, W). None is a second that says nothing."""
-        glimpse = self._nothing if rows is None else self.eye.see(rows)
+    def see(self, rows: Floats) -> None:
+        """One tick, of these rows (seconds, W)."""
+        glimpse = self.eye.see(rows)
         gap, self.gap, chains = self.gap, 0.0, self.chains
         if self._begun is not None:
             return
         if gap:  # Evidence decides whether the job went on or stood still.
             moved, ticks = self.cells, min(math.ceil(gap), _GAP_TICKS)
             for _ in range(ticks):
-                moved = chains.advance(moved, min(gap / ticks, self.usual_seconds))
+                moved, _ = chains.advance(moved, min(gap / ticks, self.usual_seconds))
             self.cells = self.cells.mixed(moved, _MOVED_ON)
         evidence = glimpse.cells.copy()  # A step that was told done may well be in view still.
         evidence[-1] = evidence[[-1, *self._just_done]].max()
-        self.cells, fit = chains.weigh(chains.advance(self.cells, glimpse.seconds), evidence)
+        self.cells, fit = chains.weigh(chains.advance(self.cells, glimpse.seconds)[0], evidence)
         fit += self._fit * math.exp(-glimpse.seconds / (_FIT_STEPS * self.usual_seconds))
         self._fit = np.maximum(fit - fit[self._order.videos > 0].max(), -_MOST_BEHIND)
         self._seconds += glimpse.seconds
