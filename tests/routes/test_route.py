@@ -85,6 +85,12 @@ def test_length_is_exact_even_past_the_end(router, tea, length):
             assert route.confidence < 0.5 or goal is not None
 
 
+def test_the_repeats_that_fill_a_length_are_not_to_be_acted_on(router, tea):
+    assert router.route(tea.starts[-2], length=3, done=tea.steps[:-1]).ready == ["stir"]
+    over = router.route(tea.starts[-1], length=1, done=tea.steps)
+    assert (len(over.steps), over.next_confidence, over.confidence) == (1, 0, 0)
+
+
 def test_every_mix_of_arguments_gives_a_well_formed_route(router, tea):
     mixes = itertools.product(
         (None, "stir", tea.goals[-1]),

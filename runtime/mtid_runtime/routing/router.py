@@ -78,10 +78,17 @@ class Router:
         task, rules = ranked[0].task, posed.rules
         blocked, familiar = self._in_order(task, rules.blocked[task]), self._is_familiar(query)
         chances, next_chance = confidences(self.scoring, query.mode, ranked)
-        # An empty route that is blocked is no answer, and nor is any to an unfamiliar scene.
+        # There is nothing to act on in an unfamiliar scene, in an empty route that is blocked, or
+        # in one that begins after the end.
+        usable = [
+            familiar
+            and bool(one.steps or not blocked)
+            and not (query.goal is None and rules.only_pads(one.task, one.steps))
+            for one in ranked
+        ]
         alternatives = [
-            self._alternative(one.steps, chance if familiar and (one.steps or not blocked) else 0.0)
-            for one, chance in zip(ranked, chances, strict=True)
+            self._alternative(one.steps, chance * kept)
+            for one, chance, kept in zip(ranked, chances, usable, strict=True)
         ]
         best = alternatives[0]
         return Route(
@@ -90,7 +97,7 @@ class Router:
             step_ids=list(best.step_ids),
             finished=familiar and not (best.steps or blocked),
             confidence=best.confidence,
-            next_confidence=next_chance if familiar and (best.steps or not blocked) else 0.0,
+            next_confidence=next_chance * usable[0],
             familiar=familiar,
             alternatives=alternatives,
             ready=self._ready(posed, task, best.step_ids),
@@ -234,12 +241,16 @@ class Router:
         """The route's first step, and then the others by their probability."""
         question = posed.question
         slots = np.flatnonzero(posed.rules.ready(task, route))
-        logits = question.logits(question.start.take(np.array([task])), 0)[0, slots]
-        ids = question.order.step_ids[task, slots[np.argsort(-logits, kind="stable")]].tolist()
+        if len(slots) > 1:
+            logits = question.logits(question.start.take(np.array([task])), 0)[0, slots]
+            slots = slots[np.argsort(-logits, kind="stable")]
+        ids = question.order.step_ids[task, slots].tolist()
         return self._named(list(dict.fromkeys([*route[:1], *ids])))
 
     def _in_order(self, task: int, steps: Flags) -> list[str]:
         """The names of `steps`, (S,), each after those that it needs."""
+        if not steps.any():
+            return []
         order, slots = self.scoring.order, np.flatnonzero(steps)
         depths = order.graph.earlier[task, slots].sum(axis=1)
         return self._named(order.step_ids[task, slots[np.argsort(depths, kind="stable")]].tolist())

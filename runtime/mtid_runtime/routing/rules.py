@@ -57,10 +57,10 @@ class Rules:
         self._left = np.where(skipped, 0, np.maximum(graph.times - self.counts, 0))
         passed = _any_of(graph.earlier.transpose(0, 2, 1), self.counts > 0)
 
-        self.blocked = (avoided > 0) & (self._left > 0)
-        waits = new & (skipped == 0)
-        while (more := _any_of(graph.blockers, self.blocked) & waits & ~self.blocked).any():
-            self.blocked |= more
+        self.blocked = more = (avoided > 0) & (self._left > 0)
+        while more.any():
+            more = _any_of(graph.blockers, more) & new & (skipped == 0) & ~self.blocked
+            self.blocked = self.blocked | more
         self.excluded = self.blocked | (avoided + skipped > 0)
         self.overdue = passed & new & (self._left > 0) & ~self.blocked
         unmet = new & (self._left > 0)
@@ -162,7 +162,7 @@ class Rules:
         if self._known:
             new, unmet = self.start.new[task], self._unmet[task]
             required = self.counts[task] < self._graph.times[task]
-            open_ = (new & ~self._late[task]) | required | held
+            open_ = (new & ~self._late[task]) | required | (held & ~self._spent(task))
         elif route:
             now = self._presumed(tasks, slots[:1])
             new, unmet = now.new[0], now.unmet[0]
@@ -172,9 +172,19 @@ class Rules:
         ready = open_ & ~(new & _any_of(self._graph.needs[task], unmet)) & ~self.excluded[task]
         return np.asarray(ready)
 
+    def only_pads(self, task: int, route: Sequence[int]) -> bool:
+        """Whether the task is over, and `route` just repeats steps to fill the length asked for."""
+        if not (route and self._known and self._exact):
+            return False
+        return bool(self._spent(task)[self._order.slots[task, route[0]]])
+
+    def _spent(self, task: int) -> Flags:
+        return np.asarray(self.start.room[task] + self.start.due[task] == 0)
+
     def _count(self, steps: Sequence[int] | None) -> Ints:
-        ids = self._order.slots.shape[1]
-        return np.bincount(np.array(steps or (), np.intp), minlength=ids).take(self._order.step_ids)
+        if not steps:
+            return np.zeros_like(self._order.step_ids)
+        return np.bincount(steps, minlength=self._order.slots.shape[1]).take(self._order.step_ids)
 
     def _towards_goal(self, goal: Flags, now: Standing, total: Ints, depth: int) -> Flags:
         """The goal follows all else that is due, and other steps must leave room for those."""

@@ -21,6 +21,7 @@ from mtid_runtime.routing.rules import Rules, Standing
 # The likeliest route of open length is too short, since every step costs probability. Its gains
 # come from sharpened probabilities, in which the best step costs little and the others as before.
 SHARPNESS = 4.0
+_SHARPENING = np.array([1, SHARPNESS], np.float32)[:, None, None]  # of probabilities, and of gains
 _NARROW, _WIDE = 32, 512  # prefixes
 _MARGIN = 2.0  # routes this far behind the last one wanted still count towards probabilities
 
@@ -144,22 +145,22 @@ def next_gains(
 ) -> tuple[Floats, Floats]:
     """The log probability of each slot, and what taking it adds to a route's score."""
     logits = question.logits(progress, depth)
-    sharpness = 1.0 if question.length else SHARPNESS
-    if not (question.rules and standing):
-        log_odds = normalised(logits)
-        return log_odds, log_odds if question.length else normalised(logits, sharpness)
-    expected, allowed, useful = question.rules.weigh(logits, standing, depth)
-    never = np.float32(-np.inf)
-    return np.where(useful, normalised(expected), never), np.where(
-        useful, normalised(allowed, sharpness), never
-    )
+    if question.rules and standing:
+        expected, allowed, useful = question.rules.weigh(logits, standing, depth)
+        both = normalised(np.array([expected, allowed]), None if question.length else _SHARPENING)
+        log_odds, gains = np.where(useful, both, np.float32(-np.inf))
+    elif question.length:
+        log_odds = gains = normalised(logits)
+    else:
+        log_odds, gains = normalised(logits, _SHARPENING)
+    return log_odds, gains
 
 
-def normalised(logits: Floats, sharpness: float = 1.0) -> Floats:
+def normalised(logits: Floats, sharpness: Floats | None = None) -> Floats:
     """Log probabilities. With `sharpness`, they are those of sharpened logits, scaled back."""
-    behind = logits - logits.max(axis=1, keepdims=True)
-    ones = np.ones((logits.shape[1], 1), logits.dtype)  # a product is faster than a sum of rows
-    if sharpness == 1:
+    behind = logits - logits.max(axis=-1, keepdims=True)
+    ones = np.ones((logits.shape[-1], 1), logits.dtype)  # a product is faster than a sum of rows
+    if sharpness is None:
         return np.asarray(behind - np.log(np.exp(behind) @ ones))
     return np.asarray(behind - np.log(np.exp(sharpness * behind) @ ones) / sharpness)
 
