@@ -16,7 +16,10 @@ _ROW_RATES = (0.25, 0.5, 1, 2, 3, 4, 5, 6, 7.5, 8, *_FRAME_RATES)
 _LEAST_COVERAGE, _MOST_COVERAGE = 0.6, 1.1
 _OVERSHOOT_SECONDS = 3
 _BRIEF_SECONDS = 5  # for the longest step of a video, where the times may be minutes
-_LEAST_OF_A_SPLIT, _LEAST_FOR_A_SHARE = 3, 5  # videos
+_LEAST_OF_A_GROUP, _LEAST_FOR_A_SHARE = 3, 5  # videos
+_MANY = 15  # videos
+_SAME_RATE = 0.06  # the most by which the coverage of videos at one rate differs
+_MOST_CUT = 0.25  # of the videos, whose features end before their steps
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,9 @@ class FeatureFit:
         if not (videos := list(self._videos.values())):
             return None
         splits = [[video for video in videos if video.split == split] for split in get_args(Split)]
-        parts = [videos, *(part for part in splits if len(part) >= _LEAST_OF_A_SPLIT)]
-        return self._transposed(videos) or next(filter(None, map(self._wrong_rate, parts)), None)
+        parts = [part for part in splits if len(part) >= _LEAST_OF_A_GROUP]
+        found = self._transposed(videos), self._wrong_rate(videos), self._two_rates(videos)
+        return next(filter(None, (*found, *map(self._wrong_rate, parts), self._cut(videos))), None)
 
     def _transposed(self, videos: list[_Video]) -> str | None:
         widths = Counter(video.width for video in videos)
@@ -106,10 +110,7 @@ class FeatureFit:
                 if share < _LEAST_COVERAGE
                 else f"stop at {share:.0%} of each video, whatever its length"
             )
-            way_out = (
-                " If the labels really stop so early, say so in dataset.json, beside features/: "
-                f'{{"fps": {self._fps:g}, "partly_labelled": true}}'
-            )
+            way_out = self._way_out()
         if len(videos) < len(self._videos):
             problem += f" in the {example.split} split"
         return (
@@ -119,10 +120,48 @@ class FeatureFit:
             f"--feature-fps.{way_out}"
         )
 
+    def _two_rates(self, videos: list[_Video]) -> str | None:
+        """Labels that really stop early do so anywhere, and not all at a half or a third."""
+        shares = np.array([video.end * self._fps / video.rows for video in videos])
+        early = shares < _LEAST_COVERAGE
+        if self._may_stop_early or early.all() or not early.any():
+            return None
+        ratios = np.median(shares[~early]) / shares
+        times = round(2 * float(np.median(ratios[early]))) / 2
+        odd = [videos[i] for i in np.flatnonzero(early & (abs(ratios / times - 1) < _SAME_RATE))]
+        if times < 2 or len(odd) < max(_LEAST_OF_A_GROUP, early.sum() * 2 / 3):
+            return None
+        return (
+            f"The features of {len(odd)} of the {len(videos)} videos seem to have {times:g} times "
+            f"the rows a second of the others ({self._times(odd[0])}). Give all videos one rate."
+            + self._way_out()
+        )
+
+    def _cut(self, videos: list[_Video]) -> str | None:
+        """A few such videos are skipped. With many, the others probably fit only by chance."""
+        odd = [video for video in videos if self._overshoots(video)]
+        if len(odd) < max(_LEAST_OF_A_GROUP, _MOST_CUT * len(videos)):
+            return None
+        return (
+            f"Steps end long after their features in {len(odd)} of {len(videos)} videos "
+            f"({self._times(odd[0])}). Check that each file has its own video's name, is complete "
+            "and has the rate of the others, or remove those videos' steps."
+        )
+
+    def _way_out(self) -> str:
+        return (
+            " If the labels really stop so early, say so in dataset.json, beside features/: "
+            f'{{"fps": {self._fps:g}, "partly_labelled": true}}'
+        )
+
     def _stop_too_early(self, videos: list[_Video], share: float) -> bool:
         if self._may_stop_early:  # at a rate that is certain, the unit may still be minutes
             return not self._partly_labelled and share < _MOST_COVERAGE / 60
-        return share < _LEAST_COVERAGE or self._keep_a_share(videos)
+        if not _LEAST_COVERAGE <= share < 1 / _MOST_COVERAGE:
+            return share < _LEAST_COVERAGE
+        # Where some recordings run on for long, the better covered half still shows the share.
+        best = sorted(videos, key=lambda video: video.end / video.rows)[len(videos) // 2 :]
+        return self._keep_a_share(videos) or (len(best) >= _MANY and self._keep_a_share(best))
 
     def _keep_a_share(self, videos: list[_Video]) -> bool:
         """Whether what follows the last step is in proportion to the video, as at 25 for 30."""

@@ -1,7 +1,7 @@
 """Find the videos' splits and tasks in a table, also where their columns have other titles."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from mtid.labels.reader import Split
@@ -19,11 +19,16 @@ _TASK_TITLE = re.compile(r"(task|recipe|procedure|activity)(s|name|title|label|i
 _SPLIT_TITLE = re.compile(
     r"(data|dataset|video|cv|k)?(split|subset|partition|fold|train(val|or)?test)(s|name|type|id)?"
 )
-_FLAG_TITLE = re.compile(r"(?:is|in|for|usefor)?(train|test|hold|held)(?:ing|out)?(?:set|split)?")
+_FLAG_TITLE = re.compile(
+    r"(?:is|in|for|usefor)?(train|test|hold|held|(?<=[snr])(?:val|eval))"
+    r"(?:ing|out|idation|uation)?(?:set|split)?"
+)
 _YES = {"1", "1.0", "true", "t", "yes", "y", "x"}
 _NO = {"0", "0.0", "false", "f", "no", "n", ""}
-_HELD_OUT = re.compile(r"test|val|dev|eval|h[eo]ld")
+_TRAINED = re.compile(r"train|(trn?|fit|learn|learning|seen)$")
+_HELD_OUT = re.compile(r"test|val|dev|eval|h[eo]ld|unseen|^(te|ts|tst)$")
 _FOLD = re.compile(r"(f|fold)?[ _]?\d+(\.0)?")
+_LARGEST_FOLD = 0.6  # of the videos
 _MOST_SPLITS = 4
 
 
@@ -60,8 +65,9 @@ def _splits(table: Table, videos: list[str]) -> tuple[str, list[str]] | None:
         elif (flag := _FLAG_TITLE.fullmatch(letters)) and values <= _YES | _NO:
             marked = {video for video, cell in zip(videos, cells, strict=True) if cell in _YES}
             if 0 < len(marked) < len(set(videos)):
-                is_train = flag[1] == "train"
-                readable[title] = ["train" if (v in marked) == is_train else "test" for v in videos]
+                yes = _SPLITS.get(flag[1], "test")
+                no = "test" if yes == "train" else "train"
+                readable[title] = [yes if video in marked else no for video in videos]
         elif _are_folds(letters, videos, cells):
             log.info("%s: the column %r names no test videos, and is not used.", table.path, title)
         elif _may_be_splits(videos, cells, is_named or flag is not None):
@@ -81,9 +87,16 @@ def _splits(table: Table, videos: list[str]) -> tuple[str, list[str]] | None:
 
 
 def _are_folds(letters: str, videos: list[str], cells: list[str]) -> bool:
-    """Whether every video is in a numbered fold. An empty cell or -1 would mark the test videos."""
-    numbered = {v for v, cell in zip(videos, cells, strict=True) if _FOLD.fullmatch(cell)}
-    return "fold" in letters and bool(_SPLIT_TITLE.fullmatch(letters)) and numbered == set(videos)
+    """Whether all videos are dealt into numbered folds, as for cross-validation.
+
+    An empty cell or -1 may mark the test videos, and a fold that has most videos the training ones.
+    """
+    folds = {v: cell for v, cell in zip(videos, cells, strict=True) if _FOLD.fullmatch(cell)}
+    if "fold" not in letters or not _SPLIT_TITLE.fullmatch(letters) or folds.keys() != set(videos):
+        return False
+    return max(Counter(folds.values()).values()) <= max(
+        _LARGEST_FOLD * len(folds), len(folds) / 2 + 1
+    )
 
 
 def _may_be_splits(videos: list[str], cells: list[str], is_named: bool) -> bool:
@@ -97,7 +110,7 @@ def _may_be_splits(videos: list[str], cells: list[str], is_named: bool) -> bool:
         return is_named and (is_marked or filled != set(videos))
     if is_named:
         return True
-    if any(value.startswith("train") for value in values):
+    if any(map(_TRAINED.match, values)):
         return any(map(_HELD_OUT.match, values))
     # A note that says "test" on one row of a video is no split.
     tested = {v for v, cell in zip(videos, cells, strict=True) if _SPLITS.get(cell) == "test"}

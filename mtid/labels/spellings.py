@@ -31,6 +31,7 @@ _HIGH = re.escape(bytes(range(0x80, 0x100)).decode("cp1252", "ignore"))
 _OTHER_SCRIPT = re.compile(
     rf"(?<![A-Za-z])(?=\S?[À-ÿ])[{_HIGH}]{{4,}}(?![A-Za-z])|(?:[\u0192\u201a]\S){{3}}"
 )
+_MISSING = ("nan", "NaN", "<NA>")  # as pandas writes it
 _SHOWN = 5
 
 
@@ -96,6 +97,11 @@ def _respellings(rows: list[Row], column: str) -> dict[str, str]:
 def _check_intact(name: str, column: str, row: Row) -> None:
     if is_spreadsheet_error(name):
         raise DataError(f"{row.where}: {name!r} is a spreadsheet's error. Type the {column} again.")
+    if column == "step" and name in _MISSING:
+        raise DataError(
+            f"{row.where}: {name!r} stands for a missing value. Name the step, or remove the row; "
+            "`mtid convert` takes --ignore."
+        )
     if ungarbled(name) == name and (run := _OTHER_SCRIPT.search(name)) and len(set(run[0])) > 2:
         raise DataError(
             f"{row.where}: {column} {name!r} looks like another script in the wrong encoding. "

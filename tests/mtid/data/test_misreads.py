@@ -1,5 +1,6 @@
 """Recordings that could be misread without a word: each is read rightly, or the cause is named."""
 
+import contextlib
 import csv
 import datetime
 import io
@@ -10,7 +11,7 @@ import openpyxl
 import pytest
 
 from mtid.config import DataConfig
-from mtid.data.catalog import Step
+from mtid.data.catalog import Step, UnusableVideo
 from mtid.data.layouts import read_catalog
 from mtid.data.plausibility import FeatureFit
 from mtid.labels.steps_csv import template
@@ -125,6 +126,23 @@ def test_long_steps_in_minutes_on_features_whose_rate_is_certain():
     assert mismatch(29, partly_labelled=True) is mismatch(300) is None
 
 
+def test_some_videos_at_another_rate_or_under_each_others_names():
+    def mismatch(*stretches, count=10):
+        fit = FeatureFit(1, False, False)
+        for n, stretch in enumerate([*stretches, *[1] * (count - len(stretches))]):
+            end, rows = 100 + 17 * n, np.ones((int(stretch * (102 + 17 * n)), 16))
+            with contextlib.suppress(UnusableVideo):
+                fit.add(str(n), None, rows, [Step(0, 0, end)])
+        return fit.mismatch()
+
+    assert "3 of the 10 videos seem to have 2 times the rows" in mismatch(2, 2, 2)
+    assert "5 of the 10 videos seem to have 3 times the rows" in mismatch(*[3] * 5)
+    assert "long after their features in 3 of 10" in mismatch(0.5, 0.8, 0.7, 1.4)
+    assert mismatch(2, 2) is mismatch(1.8, 2.4, 3, 7) is mismatch(0.5, 0.8) is None
+    run_on = np.tile([1, 1, 1.1, 1, 1.35], 8)
+    assert mismatch(*run_on) is None and "about 1.2 rows" in mismatch(*1.2 * run_on)
+
+
 def test_a_rate_that_is_a_little_off_or_off_in_one_split(tmp_path, cli):
     def outcome(length_of):
         rows = []
@@ -140,7 +158,9 @@ def test_a_rate_that_is_a_little_off_or_off_in_one_split(tmp_path, cli):
     assert not outcome(lambda end, _: end + 20).status
     assert outcome(lambda end, _: 1.2 * end).refused("83% of each", "about 1.2 rows a second")
     tripled = outcome(lambda end, split: end * (3 if split == "test" else 1))
-    assert tripled.refused("in the test split", "about 3 rows a second")
+    assert tripled.refused("3 of the 9 videos", "3 times the rows a second")
+    slower = outcome(lambda end, split: end * (1.8 if split == "test" else 1))
+    assert slower.refused("in the test split")
 
 
 def test_a_video_whose_features_are_cut_short_is_skipped(tmp_path, cli):
@@ -331,6 +351,7 @@ def test_too_many_names_can_be_read_but_not_trained(tmp_path, said):
     [
         ("#N/A", "line 2: '#N/A' is a spreadsheet's error"),
         ("#WERT!", "line 2: '#WERT!' is a spreadsheet's error"),
+        ("nan", "line 2: 'nan' stands for a missing value"),
         ("cafÃ©", "line 2: 'cafÃ©' is 'café' in the wrong encoding"),
         ("open\u200e", None),
         ("налить".encode("cp1251").decode("cp1252"), "line 2: step 'íàëèòü' looks like another"),
