@@ -83,17 +83,19 @@ def _read_runs(
 ) -> list[Row]:
     """Write their features and add them to `kept`. The newest usable run sets the encoder."""
     rows: list[Row] = []
-    unseen, foreign = [], []
+    unseen, inferred, foreign = [], [], []
     with progress("Reading runs", len(runs)) as advance:
         for run in reversed(runs):
             if kept and not run.bundle.same_features(kept[0].bundle):
                 foreign.append(video_name(run))
             else:
-                own = _read_run(journal, run, folder)
+                own = _read_run(journal, run, folder, steps := RunSteps())
                 unseen += [f"{row.video}, {row.step!r}" for row in own if row.start >= row.end][:1]
                 if seen := [row for row in own if row.start < row.end]:
                     rows += seen
                     kept.append(run)
+                    if names := steps.inferred():
+                        inferred.append(f"{video_name(run)}, {', '.join(map(repr, names))}")
             advance()
     if not rows:
         raise DataError(
@@ -102,12 +104,13 @@ def _read_runs(
         )
     warn_of("Runs with the features of an earlier encoder are left out", foreign)
     warn_of("Steps of which no second was seen are left out", unseen)
+    warn_of("The follower inferred steps without seeing when, so add their rows", inferred)
     return rows
 
 
-def _read_run(journal: Path, run: RunRecord, folder: Path) -> list[Row]:
+def _read_run(journal: Path, run: RunRecord, folder: Path, steps: RunSteps) -> list[Row]:
     """The rows go straight to their file, so memory does not grow with a run's length."""
-    steps, video = RunSteps(), video_name(run)
+    video = video_name(run)
     width = run.bundle.observation_dim // OBSERVATION_SECONDS
     header = {"descr": "<f4", "fortran_order": False, "shape": (0, width)}
     with (path := folder / f"{video}.npy").open("wb") as file:

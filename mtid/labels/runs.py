@@ -3,6 +3,7 @@
 Times count the run's rows, so seconds that have no row are closed up.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -96,6 +97,12 @@ class RunSteps:
                 start, end = fact.begun, fact.end
             told.append(Span(fact.step, start, end))
         return sorted(told + believed, key=lambda span: (span.start, span.end))
+
+    def inferred(self) -> list[str]:
+        """The steps that the follower believes done, though it never had them under way."""
+        known = [span.step for span in self.spans()]
+        known += [fact for fact in self._history if isinstance(fact, str)]
+        return list(Counter(self._believed) - Counter(known))
 
     def _correct(self, done: list[str]) -> None:
         """A history that is replaced keeps the times of the steps with which both begin."""

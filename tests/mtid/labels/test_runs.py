@@ -6,7 +6,7 @@ from mtid.labels.runs import RunSteps
 from mtid_runtime.robot.events import Event
 
 
-def spans(*script):
+def run(*script):
     """A number is that many rows; "~ab:c" believes a and b done and c under way, from a new row."""
     steps = RunSteps()
 
@@ -27,7 +27,7 @@ def spans(*script):
             add("update", done=list(item.split()[1]))
         else:
             add(item.split()[0], step=item[-1])
-    return [f"{s.step}{'?' if s.believed else ''} {s.start}-{s.end}" for s in steps.spans()]
+    return steps
 
 
 @pytest.mark.parametrize(
@@ -50,4 +50,9 @@ def spans(*script):
     ],
 )
 def test_spans(script, expected):
-    assert spans(*script) == expected
+    spans = run(*script).spans()
+    assert [f"{s.step}{'?' if s.believed else ''} {s.start}-{s.end}" for s in spans] == expected
+
+
+def test_a_step_that_was_never_under_way_is_named():
+    assert run("history a", "~a:b", 4, "~abc:", 2, "done d", "~abcd:e", 3).inferred() == ["c"]
