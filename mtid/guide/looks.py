@@ -15,7 +15,7 @@ from mtid_runtime.following.eye import ROOM_PRIOR, unit
 _MAX_PHASES = 4
 _LONGEST_LEAD_IN = 2.0  # in steps of usual length; what comes earlier is rest
 # A mean is drawn towards a broader one, which counts as this many whole steps.
-_STEP_PRIOR, _CELL_PRIOR = 4.0, 2.5
+_STEP_PRIOR, _CELL_PRIOR, _REST_PRIOR = 4.0, 2.5, 2.5
 _LEAD_IN_LIKENESS = 0.5  # the share of a step's look that its lead-in has
 _SHRINKAGE, _TASK_SHRINKAGE = 0.4, 1.0  # of a covariance, towards a sphere
 _BEGINNINGS = (0.05, 0.1, 0.2, 0.4, 0.7, 1.0)  # shares of a video, whose means show its task
@@ -94,6 +94,8 @@ def fit_looks(
     index = np.ravel_multi_index((step, cell), shape)
     sums = _sums(means * weights[:, None], index, shape[0] * shape[1]).reshape(*shape, -1)
     looks = _typical(sums, np.bincount(index, weights, shape[0] * shape[1]).reshape(shape), names)
+    looks[:, REST] = _at_rest(videos, *shape)
+    looks[-1] = looks[-1, REST]
     whitening = _whitening(means - looks[step, cell], weights, _SHRINKAGE)
 
     task = np.repeat([video.task for video in videos], len(_BEGINNINGS))
@@ -123,9 +125,18 @@ def _typical(sums: Floats, counts: Floats, names: Floats) -> Floats:
     looks = overall + shares[:, None] * offsets[:, None]
     looks += (sums - counts[..., None] * looks).sum(axis=0) / (counts.sum(axis=0) + 1)[:, None]
     looks += (sums - counts[..., None] * looks) / (counts + _CELL_PRIOR)[..., None]
-    idle = [LEAD_IN, REST]
-    looks[:, REST] = looks[-1] = sums[:, idle].sum(axis=(0, 1)) / (counts[:, idle].sum() + 1e-3)
     return np.asarray(looks)
+
+
+def _at_rest(videos: Sequence[Pieces], ids: int, cells: int) -> Floats:
+    """(A + 1, D): the time between steps, in the videos that have each step, and last in all."""
+    idle = [np.isin(v.cell, (LEAD_IN, cells - 1)) * v.weights for v in videos]
+    sums = np.array([weights @ video.means for weights, video in zip(idle, videos, strict=True)])
+    counts = np.array([weights.sum() for weights in idle])
+    has = np.array([np.isin(np.arange(ids), video.step) for video in videos]).T
+    has[-1] = True
+    overall = sums.sum(axis=0) / (counts.sum() + 1e-3)
+    return np.asarray((has @ sums + _REST_PRIOR * overall) / (has @ counts + _REST_PRIOR)[:, None])
 
 
 def _whitening(residuals: Floats, weights: Floats, shrinkage: float) -> Floats:

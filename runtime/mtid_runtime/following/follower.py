@@ -120,7 +120,11 @@ class Follower:
         """`route`, for a checked query. Its `task` and `done` give way to the belief's."""
         with self._lock:
             belief, estimate, rows = self.belief, self._estimate, list(self._scene)
-        scene = np.array(rows[:1] * (OBSERVATION_SECONDS - len(rows)) + rows) if rows else None
+        scene = (
+            np.concatenate(rows[:1] * (OBSERVATION_SECONDS - len(rows)) + rows) if rows else None
+        )
+        if scene is not None and not self._router.recognises(scene[None])[0]:
+            scene = None  # familiar seconds of different steps, whose mean is like none
         known = dataclasses.replace(query, task=belief.task, done=tuple(belief.done))
         asked = self._router.in_ids(scene, known)
         first = estimate.current
