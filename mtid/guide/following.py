@@ -32,9 +32,9 @@ _LEAST_OFF_TASK = 1.5
 _SHADED = Term("bias", -0.2), Term("logit", 0.7), Term("between steps", 0.0)
 _PRIOR = Trust(
     task=(
-        Term("videos", 0.3),
-        Term("fit", 0.5),
-        Term("likeness", 0.2),
+        Term("videos", 0.2),
+        Term("fit", 0.4),
+        Term("likeness", 0.25),
         Term("likeness so far", 0.5),
     ),
     current=_SHADED,
@@ -63,9 +63,9 @@ class _Outcomes:
 
     def add(self, estimate: Estimate, video: LabelledVideo, now: float) -> None:
         left = [step for step in video.steps if now < step.end]
-        under_way = [step.id for step in left if step.start <= now] or [None]
+        under_way = [step.id for step in left if step.start <= now]
         done = {step.id for step in video.steps if step.end <= now}
-        current = estimate.current in under_way
+        current = estimate.current in under_way if under_way else estimate.current is None
         exact = current and estimate.task == video.task and set(estimate.done) == done
         self.claims["current"].append((estimate.current_chance(), current))
         self.claims["state"].append((estimate.state_chance(), exact))

@@ -17,7 +17,7 @@ _LONGEST_LEAD_IN = 2.0  # in steps of usual length; what comes earlier is rest
 # A mean is drawn towards a broader one, which counts as this many whole steps.
 _STEP_PRIOR, _CELL_PRIOR, _REST_PRIOR = 4.0, 2.5, 2.5
 _LEAD_IN_LIKENESS = 0.5  # the share of a step's look that its lead-in has
-_SHRINKAGE, _TASK_SHRINKAGE = 0.4, 1.0  # of a covariance, towards a sphere
+_SHRINKAGE, _TASK_SHRINKAGE = 0.8, 1.0  # of a covariance, towards a sphere
 _BEGINNINGS = (0.05, 0.1, 0.2, 0.4, 0.7, 1.0)  # shares of a video, whose means show its task
 
 
@@ -40,8 +40,8 @@ def fit_pace(videos: Sequence[Sequence[Step]], steps: int) -> Pace:
         np.bincount(ids, None, steps) + 1
     )
     usual = float(np.median(lengths))
-    pauses = [b.start - a.end for video in videos for a, b in itertools.pairwise(video)]
-    pauses = np.clip(pauses, 0, 2 * _LONGEST_LEAD_IN * usual)
+    apart = [b.start - a.end for video in videos for a, b in itertools.pairwise(video)]
+    pauses = np.clip(apart, 0, 2 * _LONGEST_LEAD_IN * usual)
     share = (np.minimum(pauses, 1).sum() + 0.5) / (len(pauses) + 1)
     pause = max(1.0, pauses.sum() / (share * (len(pauses) + 1)))
     return Pace(tuple(means.round(3).tolist()), usual, float(share), float(pause), 0.0)
@@ -93,7 +93,8 @@ def fit_looks(
     shape = len(names), cell_count(pace)
     index = np.ravel_multi_index((step, cell), shape)
     sums = _sums(means * weights[:, None], index, shape[0] * shape[1]).reshape(*shape, -1)
-    looks = _typical(sums, np.bincount(index, weights, shape[0] * shape[1]).reshape(shape), names)
+    counts = _sums(weights[:, None], index, shape[0] * shape[1]).reshape(shape)
+    looks = _typical(sums, counts, names)
     looks[:, REST] = _at_rest(videos, *shape)
     looks[-1] = looks[-1, REST]
     whitening = _whitening(means - looks[step, cell], weights, _SHRINKAGE)

@@ -15,6 +15,8 @@ from mtid.checkpoint import load_model
 from mtid_runtime import Planner
 from mtid_runtime.bundle import FOLLOWER
 from mtid_runtime.errors import BundleError, InputError
+from mtid_runtime.following import chains
+from mtid_runtime.following.model import FollowerModel
 from tests.test_stored_formats import FORMAT_2
 
 TEA = "Make tea"
@@ -101,6 +103,15 @@ def test_a_route_takes_the_arguments_of_any_other(router, film):
     route = follower.route(avoid=["add tea bag"])
     assert (route.steps, route.blocked) == (film.steps[1:3], film.steps[3:])
     assert film.steps[1] not in follower.route(avoid=[film.steps[1]]).steps
+
+
+def test_a_failed_step_is_not_done_because_it_was_seen(router, film):
+    follower = router.follower(TEA)
+    assert show(follower, [*film.until(4), *film.of(4)[:3]]).done == film.steps[:4]
+    route = follower.route(avoid=[film.steps[3]])
+    assert (route.steps, route.blocked, route.next_confidence) == ([], film.steps[3:], 0)
+    follower.mark_done(film.steps[3])
+    assert not follower.route(avoid=[film.steps[3]]).blocked
 
 
 def test_a_step_that_it_did_not_see_is_on_the_route_or_costs_confidence(router, film):
@@ -203,18 +214,18 @@ def test_another_tasks_footage_is_noticed(router, films, film):
     assert not follower.route().finished and follower.route().next_confidence == 0
 
 
-def test_memory_is_bounded_on_a_stream_that_never_ends(router, film):
-    follower = router.follower()
-    for _ in range(40):
-        belief = show(follower, film.rows)
-    assert max(Counter(belief.done).values()) <= 32
+def test_memory_is_bounded_on_a_stream_that_never_ends(guide, film, monkeypatch):
+    monkeypatch.setattr(chains, "_MAX_REPEATS", 3)
+    follower = FollowerModel(guide.router, guide.stored_follower).follower()
+    belief = show(follower, np.tile(film.rows, (6, 1)))
+    assert max(Counter(belief.done).values()) == 3
     tracemalloc.start()
     sizes = []
-    for _ in range(6):
+    for _ in range(4):
         show(follower, film.rows)
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert sizes[-1] < sizes[1] + 50_000
+    assert sizes[-1] < sizes[1] + 10_000
 
 
 @settings(max_examples=25)
@@ -281,7 +292,7 @@ def test_bad_input_changes_nothing(router, film, call, words):
 
 def test_an_older_guide_says_how_to_get_a_follower():
     with (
-        Planner.load(FORMAT_2 / "model.bundle", "onnxruntime") as planner,
+        Planner.load(FORMAT_2 / "model.bundle", "onnxruntime", threads=1) as planner,
         pytest.raises(BundleError, match="mtid guide --ckpt"),
     ):
         planner.follower()

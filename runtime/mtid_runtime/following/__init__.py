@@ -1,1 +1,1 @@
-"""Follow a job from a stream of rows: eye, chains, tracker, estimate and then follower."""
+"""Follow a job from a stream of rows. `model.py` makes the `Follower`, which holds the rest."""

@@ -124,11 +124,19 @@ class Chains:
         self._name = np.fromiter(((step,) for step in order.step_ids.ravel().tolist()), object)
         self._completed = self._index.size + np.arange(tasks * size).reshape(tasks, size)
 
-    def between_steps(self, done: Sequence[Sequence[int]], undone: Floats | None = None) -> Cells:
-        """Each task after its own list of steps, with any doubt about them in `undone` (C, S)."""
+    def between_steps(
+        self,
+        done: Sequence[Sequence[int]],
+        undone: Floats | None = None,
+        going_on: Floats | None = None,
+    ) -> Cells:
+        """Each task after its own list of steps, with any doubt about them in `undone` (C, S).
+
+        `going_on` (C, S, Q) has the probabilities that a further step is under way after all.
+        """
         paths = self._paths([(task, steps, ()) for task, steps in enumerate(done)])
-        mass = np.zeros(self.shape)
-        mass[:, END, LAST_PHASE], mass[:, END, REST] = 0.8, 0.2
+        mass = np.zeros(self.shape) if going_on is None else going_on.copy()
+        mass[:, END, LAST_PHASE:] = np.outer(1 - mass.sum(axis=(1, 2)), (0.8, 0.2))
         undone = paths.counts == 0 if undone is None else undone
         everywhere = paths.take(self._index.ravel() // mass[0].size)
         return Cells(mass[..., None] * undone[:, None, None], mass, everywhere)
@@ -247,6 +255,6 @@ class Chains:
             slots = order.slots[task, list(done)]
             slots = slots[slots != END]
             counts.append(np.minimum(np.bincount(slots, minlength=order.size), self._most))
-            contexts.append(reduce(order.after, slots[-MEMORY - 1 :], order.after(task, END)))
+            contexts.append(reduce(order.after, [END, *slots[-MEMORY - 1 :]], np.array(task)))
         history = np.fromiter((history for _, _, history in pasts), object)
         return Paths(history, np.array(counts, np.int16), np.array(contexts))

@@ -1,7 +1,9 @@
 """Read the filter's cells: what is under way, what is done, and what comes next."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +11,13 @@ from mtid_runtime.core.arrays import Floats
 from mtid_runtime.following.chains import LEAD_IN, PHASES, REST, Cells, Chains
 from mtid_runtime.following.trust import Chance
 from mtid_runtime.routing.order import END
+
+
+class Entry(NamedTuple):
+    """A step that is done."""
+
+    step: int
+    told: bool  # by the program, and not just seen
 
 
 @dataclass(frozen=True)
@@ -19,14 +28,15 @@ class Estimate:
     cells: Cells
     tasks: Floats  # (C,)
     task: int
-    settled: list[int]
-    begun: int | None
+    settled: Sequence[Entry]  # before the chains began
+    begun: int | None  # the step that is told to be under way
+    fresh: float  # the probability that nothing has changed since the last second that was seen
 
     @cached_property
     def under_way(self) -> Floats:
         """(A + 1,): the probability of each step, and last of none."""
         if self.begun is not None:
-            return np.eye(1, self.chains.order.slots.shape[1], self.begun)[0]
+            return np.eye(1, self.chains.order.slots.shape[1], self.begun).ravel()
         chances = self._by_step(self.cells.mass[..., PHASES].sum(axis=2))
         chances[-1] = max(0.0, 1 - chances[:-1].sum())
         return chances
@@ -52,7 +62,15 @@ class Estimate:
         likely = self.done_chances > 0.5
         if self.current is not None and self.current not in history:
             likely[slots[self.current]] = False
-        return [*self.settled, *self.chains.mended(self.task, history, likely, self.settled)]
+        settled = [entry.step for entry in self.settled]
+        return settled + self.chains.mended(self.task, history, likely, settled)
+
+    def done_without(self, failed: Sequence[int]) -> list[int]:
+        """To a camera a failed attempt looks done, so each step's last time goes, unless told."""
+        told = {index for index, entry in enumerate(self.settled) if entry.told}
+        last = {step: index for index, step in enumerate(self.done) if step in failed}
+        gone = set(last.values()) - told
+        return [step for index, step in enumerate(self.done) if index not in gone]
 
     @cached_property
     def done_chances(self) -> Floats:
@@ -104,4 +122,5 @@ class Estimate:
 
     def _by_step(self, by_slot: Floats) -> Floats:
         order, weights = self.chains.order, by_slot * self.tasks[:, None]
-        return np.bincount(order.step_ids.ravel(), weights.ravel(), order.slots.shape[1])
+        sums = np.bincount(order.step_ids.ravel(), weights.ravel(), order.slots.shape[1])
+        return sums.astype(float, copy=False)

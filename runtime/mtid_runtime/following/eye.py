@@ -15,7 +15,7 @@ _ROOM_MEMORY = 1800  # seconds
 # length, a cosine adds this much log likelihood. Cosines, since a new room's rows are fainter than
 # training's, and by distance they would look like no step at all.
 _PER_STEP = 40.0
-_MOST_PER_SECOND = 8.0
+_MOST_PER_SECOND = 12.0
 
 
 class Glimpse(NamedTuple):

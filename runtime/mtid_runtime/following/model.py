@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -10,18 +11,17 @@ from numpy.typing import ArrayLike
 
 from mtid_runtime.bundle.follower import StoredFollower
 from mtid_runtime.core.arrays import Array, Floats
-from mtid_runtime.core.observations import OBSERVATION_SECONDS, as_rows
+from mtid_runtime.core.observations import as_rows
 from mtid_runtime.core.vocabulary import StepNames
 from mtid_runtime.errors import BundleError, InputError
 from mtid_runtime.following.chains import Chains
 from mtid_runtime.following.eye import Eye
 from mtid_runtime.following.follower import Follower
 from mtid_runtime.following.hindsight import smooth, stretches
+from mtid_runtime.following.scene import Scene
 from mtid_runtime.following.tracker import Tracker
 from mtid_runtime.following.trust import Calibration
 from mtid_runtime.routing.router import Router
-
-_ROWS_PER_CALL = 256
 
 
 class Segment(NamedTuple):
@@ -107,10 +107,10 @@ class FollowerModel:
         ]
 
     def _familiar(self, rows: Floats) -> Array:
-        parts = np.split(rows, range(_ROWS_PER_CALL, len(rows), _ROWS_PER_CALL))
-        return np.concatenate(
-            [self._router.recognises(np.tile(part, OBSERVATION_SECONDS)) for part in parts]
+        scenes = accumulate(
+            rows, lambda scene, row: scene.after(row, self._router), initial=Scene()
         )
+        return np.array([scene.familiar for scene in scenes][1:])
 
     def _task_id(self, task: str | None) -> int | None:
         if (task := self._router.queries.make(task=task).task) is None:

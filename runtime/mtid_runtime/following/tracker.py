@@ -10,7 +10,7 @@ import numpy as np
 from mtid_runtime.bundle.follower import StoredFollower
 from mtid_runtime.core.arrays import Floats, Ints
 from mtid_runtime.following.chains import LAST_PHASE, PHASES, REST, Cells, Chains, Paths
-from mtid_runtime.following.estimate import Estimate
+from mtid_runtime.following.estimate import Entry, Estimate
 from mtid_runtime.following.eye import Eye
 from mtid_runtime.following.trust import TaskClues
 from mtid_runtime.routing.order import END
@@ -36,16 +36,12 @@ _STATE = (
 )
 
 
-class Entry(NamedTuple):
-    step: int
-    told: bool
-
-
 class _Seen(NamedTuple):
     """What the camera made of the time before a told step."""
 
     steps: list[int]  # completed
     undone: Floats  # (S,), the probability that each step is not done
+    going_on: Floats  # (S, Q), the probability that another step is still in each phase
     under_way: bool  # whether it had the told step under way
 
 
@@ -141,18 +137,19 @@ class Tracker:
         odds = np.exp(logits - logits.max())
         task = int(logits.argmax())
         begun = None if self._begun is None else int(self._begun[task])
-        settled = [entry.step for entry in self._settled[task]]
-        return Estimate(self.chains, self.cells, odds / odds.sum(), task, settled, begun)
+        fresh = math.exp(-self.gap / self.usual_seconds) if begun is None else 1.0
+        settled = tuple(self._settled[task])
+        return Estimate(self.chains, self.cells, odds / odds.sum(), task, settled, begun, fresh)
 
     def _told(self, ids: Sequence[int]) -> Ints:
         """(C,): the id that a name means in each task. A task without it is held less likely."""
         has = self._order.slots[:, ids] != END
         self._foreign += ~has.any(axis=1)
-        return np.asarray(ids)[has.argmax(axis=1)]
+        return np.asarray(np.take(ids, has.argmax(axis=1)))
 
     def _settle(self, steps: Ints, finished: bool) -> None:
         self.facts += finished
-        undone = np.empty_like(self._undone)
+        undone, going_on = np.empty_like(self._undone), np.empty(self.chains.shape)
         for task, step in enumerate(steps.tolist()):
             seen, slot = self._seen_before(task, step, finished), self._order.slots[task, step]
             entries = self._settled[task]
@@ -167,23 +164,25 @@ class Tracker:
                 place = len(entries) if any(entry.told for entry in entries[at:]) else at
             if finished:
                 entries.insert(place, Entry(step, True))
-            undone[task] = seen.undone
+            undone[task], going_on[task] = seen.undone, seen.going_on
             undone[task, slot] = slot == END or all(entry.step != step for entry in entries)
         histories = [[entry.step for entry in entries] for entries in self._settled]
-        self.cells, self._undone = self.chains.between_steps(histories, undone), undone
-        self.gap = 0.0
+        self.cells = self.chains.between_steps(histories, undone, going_on)
+        self._undone, self.gap = undone, 0.0
 
     def _seen_before(self, task: int, step: int, finished: bool) -> _Seen:
         order, mass, settled = self._order, self.cells.mass[task], self._settled[task]
         slot, phases = order.slots[task, step], mass.shape[1] - 2
-        # How much of its step each cell has behind it. That of the told step is the fact itself.
-        through = np.zeros(mass.shape)
-        through[:, PHASES] = np.arange(1, phases + 1) / (phases + 0.5)
-        through[[END, slot]] = 0
+        others = np.zeros(mass.shape)  # the phases of other steps than the told one
+        others[:, PHASES] = 1
+        others[[END, slot]] = 0
+        # How likely such a step is to be over, if the camera has only lagged behind.
+        through = others * np.arange(phases + 2) / (phases + 0.5)
         agrees = np.full(mass.shape, _MISJUDGED)
         if finished:
             counts = self.cells.paths.counts[:, slot].reshape(self.chains.shape)[task]
-            agrees += counts > counts[END, REST]
+            agrees += (saw_it := counts > counts[END, REST])
+            through[saw_it] = 0
         else:
             agrees[:, LAST_PHASE:] = 1
         agrees[slot] = 1
@@ -192,7 +191,7 @@ class Tracker:
         undone -= np.einsum("sq,sqs->s", agrees * through, self.cells.undone[task])
         likeliest = np.unravel_index((mass * agrees).argmax(), mass.shape)
         history = list(self.cells.history[task][likeliest])
-        if through[likeliest]:
+        if through[likeliest] > 0.5:
             history.append(int(order.step_ids[task, likeliest[0]]))
 
         # The more of the job a program has told, the less likely is a step that it did not tell.
@@ -207,4 +206,5 @@ class Tracker:
             if repeats or not counts_so_far[other]:
                 steps.append(other)
                 counts_so_far[other] += 1
-        return _Seen(steps, undone, likeliest[0] == slot and likeliest[1] < phases + 1)
+        going_on = finished * trust * (1 - _MISJUDGED) * mass * agrees * (others - through)
+        return _Seen(steps, undone, going_on, bool(likeliest[0] == slot and likeliest[1] <= phases))
