@@ -163,7 +163,7 @@ def evaluate(
     )
     knowledge = None if model.guide is None else model.guide.knowledge
     predictions = Predictions(dataset, problem, plans, routes, knowledge, graphs)
-    streamed, followed = None, []
+    streamed, followed = None, list[Followed]()
     if stream and model.guide:
         streamed, followed = follow_videos(model.guide, dataset)
     return Evaluation(

@@ -100,7 +100,7 @@ def follow_videos(guide: Guide, dataset: Dataset) -> tuple[Stream, list[Followed
     known = [task for task, seen in zip(knowledge.tasks, knowledge.sequences, strict=True) if seen]
     tallies = defaultdict[tuple[bool, str], list[Tally]](list)  # by "task given" and contender
     required = _required(knowledge)
-    on_task, followed, sureness = [], [], []
+    on_task, followed, sureness = list[Tally](), list[Followed](), []
     with progress("Following videos", len(dataset.usable["test"])) as advance:
         for video in dataset.read_videos("test"):
             rows, task = video.features, knowledge.tasks[video.task]
@@ -122,10 +122,11 @@ def follow_videos(guide: Guide, dataset: Dataset) -> tuple[Stream, list[Followed
             for wrong in _wrong_tasks(known, task, len(followed)):
                 said = map(model.follower(wrong).add, rows[:WRONG_TASK_SECONDS])
                 tally.add_percent(wrong_task=not all(belief.on_task for belief in said))
-            sureness += [
-                (b.confidence, b.current in (steps or [None]), b.task_confidence, b.task == task)
-                for b, steps in zip(beliefs[False], labels, strict=True)
-            ]
+            for belief, steps in zip(beliefs[False], labels, strict=True):
+                right = belief.current in steps if steps else belief.current is None
+                sureness.append(
+                    (belief.confidence, right, belief.task_confidence, belief.task == task)
+                )
             score = tallies[False, "follower"][-1].mean("current")
             lanes = _spans(beliefs[False]), _spans(beliefs[True])
             followed.append(Followed(video.name, task, len(rows), true, *lanes, score))

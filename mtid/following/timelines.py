@@ -57,7 +57,8 @@ def label_recordings(
                 if not (labels and labels.has_steps(name) and recordings[1:]):
                     try:
                         rows = recording.read()
-                        timeline = model.label(rows, task or (labels and labels.task_of(name)))
+                        noted = labels.task_of(name) if labels else None
+                        timeline = model.label(rows, task or noted)
                         result.labelled.append(Labelled(recording, len(rows), timeline))
                     except InputError as error:
                         if not recordings[1:]:
