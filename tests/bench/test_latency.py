@@ -141,7 +141,11 @@ def test_routes_get_rows_and_trained_on_videos_no_accuracy(cli, recordings, tmp_
         "",
         "route of 3 steps",
         "route of open length",
+        "follower's add",
+        "follower's route",
     ]
+    route, add = report["results"][2:4]
+    assert add["route_ratio"] == pytest.approx(add["p50_ms"] / route["p50_ms"])
 
 
 def test_the_demo(cli, tmp_path, monkeypatch):

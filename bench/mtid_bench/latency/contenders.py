@@ -15,12 +15,16 @@ from mtid_runtime.backends.choice import open_backend
 from mtid_runtime.bundle import Bundle
 from mtid_runtime.bundle.manifest import Manifest
 from mtid_runtime.core.arrays import Floats
+from mtid_runtime.core.observations import OBSERVATION_SECONDS
 from mtid_runtime.core.precisions import Precision
+from mtid_runtime.errors import BackendError
 from mtid_runtime.planner import Planner
 from mtid_runtime.vision.rolling import RollingBuffer
 
 Kind = Literal["ours", "eager", "compile", "plain-onnxruntime", "plain-openvino"]
-Question = Literal["plan", "route", "open route", "camera", "live", "background"]
+Question = Literal[
+    "plan", "route", "open route", "add", "followed route", "camera", "live", "background"
+]
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ class Case(NamedTuple):
             "plan": "",
             "route": f", route of {manifest.horizon} steps",
             "open route": ", route of open length",
+            "add": ", follower's add",
+            "followed route": ", follower's route",
             "camera": ", camera to plan",
             "live": f", live camera to {answer}",
             "background": f", live camera to {answer}, background",
@@ -62,8 +68,10 @@ class Case(NamedTuple):
 
 
 def further_cases(manifest: Manifest) -> list[Case]:
-    """What a bundle's guide and encoder let it do besides plan."""
+    """What a bundle's guide, follower and encoder let it do besides plan."""
     questions: list[Question] = ["route", "open route"] if "guide" in manifest.graphs else []
+    if manifest.follower is not None:
+        questions += ["add", "followed route"]
     if manifest.encoder is not None:
         questions += ["camera", "live", "background"]
     return [Case(question=question) for question in questions]
@@ -96,7 +104,7 @@ class Ours(Contender):
         self._backend = backend = open_backend(
             bundle, entry.backend, entry.precision, entry.threads
         )
-        self._planner = Planner(backend)
+        self._planner = Planner(backend, bundle.read_follower())
         self.name = f"mtid {backend.name} {backend.precision}"
         self.device, self.precision = backend.device, backend.precision
         self.weight_bytes = bundle.manifest.weight_bytes(backend.precision)
@@ -112,6 +120,8 @@ class Ours(Contender):
             if case.question == "open route":
                 return timed(lambda: planner.route(next(queries)[0]))
             return timed(lambda: planner.route(*next(queries), length=planner.manifest.horizon))
+        if case.question in ("add", "followed route"):
+            return self._follower_job(case, start)
         if case.question != "plan":
             return self._camera_job(case)
         if case.batch == 1:
@@ -131,6 +141,25 @@ class Ours(Contender):
         whole = seconds_of(lambda: self._planner.plan(start, goal))
         guide = seconds_of(lambda: self._backend.apply("guide", np.stack([start, goal])))
         return seconds | {"guide": guide, "search": max(0.0, whole - guide)}
+
+    def _follower_job(self, case: Case, starts: Floats) -> Job:
+        """With no task given. Only familiar rows are fed, since others would cost far less."""
+        follower = self._planner.follower()
+        seconds = starts.reshape(len(starts) * OBSERVATION_SECONDS, -1)
+        if not (familiar := [row for row in seconds if follower.add(row).familiar]):
+            raise BackendError(
+                "The follower finds all of the bundle's stored queries unfamiliar, so it cannot "
+                "be timed. Fit the guide again with `mtid guide`."
+            )
+        rows = itertools.cycle(familiar)
+        if case.question == "add":
+            return timed(lambda: follower.add(next(rows)))
+
+        def route() -> float:
+            follower.add(next(rows))
+            return seconds_of(follower.route)
+
+        return lambda count: [route() for _ in range(count)]
 
     def _camera_job(self, case: Case) -> Job:
         """The goal is encoded beforehand. For "camera", the buffer has encoded nothing."""

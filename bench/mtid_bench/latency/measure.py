@@ -35,6 +35,7 @@ class _Row:
     case: Case
     stages: list[dict[str, float]] = field(default_factory=list)
     memory_at_start: float = 0.0
+    seconds: list[float] = field(default_factory=list)
 
     def turn(self, count: int) -> list[float]:
         seconds = self.seat.worker.call(Worker.time, self.case, count)
@@ -84,9 +85,10 @@ def measure_latency(
         rows = [_Row(seat, case) for seat in lineup.seats for case in seat.cases]
         *times, passes = _time(rows, runs, threads)
         bandwidth = bytes_per_second(passes)
+        for row, seconds in zip(rows, times, strict=True):
+            row.seconds = seconds
         results = [
-            _result(row, seconds, bandwidth, accuracies.get(row.seat.bundle.root))
-            for row, seconds in zip(rows, times, strict=True)
+            _result(row, rows, bandwidth, accuracies.get(row.seat.bundle.root)) for row in rows
         ]
     manifest = first.manifest
     model = (
@@ -120,8 +122,9 @@ def _time(rows: list[_Row], runs: int, threads: int) -> list[list[float]]:
     return take_turns([*(row.turn for row in rows), reading_memory(threads)], runs, _ROUNDS)
 
 
-def _result(row: _Row, seconds: list[float], bandwidth: float, accuracy: Accuracy | None) -> Result:
-    seat, case, facts = row.seat, row.case, row.seat.facts
+def _result(row: _Row, rows: list[_Row], bandwidth: float, accuracy: Accuracy | None) -> Result:
+    seat, case, facts, seconds = row.seat, row.case, row.seat.facts, row.seconds
+    own = {other.case.question: other.seconds for other in rows if other.seat is seat}
     p50, p90, p99, slowest = (percentile_ms(seconds, percent) for percent in (50, 90, 99, 100))
     names = row.stages[0] if row.stages else {}
     stages = {name: 1000 * float(np.median([s[name] for s in row.stages])) for name in names}
@@ -142,6 +145,7 @@ def _result(row: _Row, seconds: list[float], bandwidth: float, accuracy: Accurac
         samples=case.samples,
         stages_ms=stages,
         encoder_share=100 * stages["encoder"] / sum(stages.values()) if camera else None,
+        route_ratio=p50 / percentile_ms(own["open route"], 50) if case.question == "add" else None,
         load_s=facts.load_s,
         peak_memory_mb=peak,
         memory_growth_mb=memory - row.memory_at_start,

@@ -19,6 +19,7 @@ class Result:
     samples: int
     stages_ms: dict[str, float]  # medians, for single plans only
     encoder_share: float | None  # percent of a camera-to-plan time
+    route_ratio: float | None  # of a follower's add, to its contender's route of open length
     load_s: float
     peak_memory_mb: float  # of the contender's own process, on the host
     memory_growth_mb: float  # over the timed runs
@@ -87,5 +88,10 @@ class LatencyReport:
             f"{result.name}: the encoder takes {result.encoder_share:.0f}% of the time."
             for result in self.results
             if result.encoder_share is not None
+        ]
+        notes += [
+            f"{result.name}: {result.route_ratio:.2f} times a route of open length, at the p50."
+            for result in self.results
+            if result.route_ratio is not None
         ]
         return notes + [f"Left out: {name}: {reason}" for name, reason in self.skipped.items()]
