@@ -23,7 +23,8 @@ def episode_sources(dataset: Dataset, camera: str | None) -> dict[str, RecordedF
     chosen = _named_camera(dataset, camera) if camera else _only_camera(dataset)
     if dataset.holds_depths(chosen):
         raise InputError(f"{dataset.root}: {chosen} holds depths. Choose a colour --camera.")
-    kind = _Video if dataset.cameras[chosen]["dtype"] == "video" else _Pictures
+    form = dataset.stored_as(chosen) or dataset.cameras[chosen]["dtype"]
+    kind = _Video if form == "video" else _Pictures
     return {episode.name: kind(dataset, episode, chosen) for episode in dataset.episodes}
 
 
@@ -41,7 +42,7 @@ def _only_camera(dataset: Dataset) -> str:
     if not listed:
         raise InputError(f"{dataset.root} has no camera: no feature is a video or an image.")
     colour = [name for name in listed if not dataset.holds_depths(name)] or listed
-    usable = [name for name in colour if dataset.has_files(name)] or colour
+    usable = [name for name in colour if dataset.stored_as(name)] or colour
     if len(usable) > 1:
         raise ChoiceNeeded(
             f"{dataset.root} has several cameras: {', '.join(usable)}. Choose one with --camera."

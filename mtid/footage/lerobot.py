@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from mtid_runtime.vision.timeline import check_length
 
 _INFO = "meta/info.json"
 _NUMBER_COLUMNS = ("episode_index", "frame_index", "timestamp", "task_index", "subtask_index")
+_OVERLAP = 0.5  # seconds of a video that two episodes may share, by rounding
 _USUAL_PATHS = {
     ("data", 2): "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
     ("data", 3): "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
@@ -90,22 +91,18 @@ class Dataset:
         self._columns = lru_cache(1)(_read_columns)
         self._numbers = lru_cache(1)(_read_numbers)
         self._lists = lru_cache(1)(self._read_lists)
+        self._overlaps = cache(self._find_overlaps)
 
     def holds_depths(self, camera: str) -> bool:
         feature = self.cameras[camera]
         notes = (feature.get("info") or {}) | (feature.get("video_info") or {})
         return bool(notes.get("is_depth_map") or notes.get("video.is_depth_map"))
 
-    def has_files(self, camera: str) -> bool:
-        """Whether any episode has this camera. Some datasets list one that was never stored."""
-        for episode in self.episodes:
-            with suppress(InputError):
-                if self.cameras[camera]["dtype"] == "image":
-                    in_table = camera in self._columns(self._data_file(episode))
-                    return in_table or (self.root / "images" / camera).is_dir()
-                if self.video_file(episode, camera).is_file():
-                    return True
-        return False
+    def stored_as(self, camera: str) -> str | None:
+        """`video` or `image`. Some datasets list videos as pictures, or a camera without files."""
+        if self.cameras[camera]["dtype"] == "image" and self._has_pictures(camera):
+            return "image"
+        return "video" if self._has_videos(camera) else None
 
     def names(self, kind: str) -> dict[int, str]:
         """The name of each `task` or `subtask`, by its index."""
@@ -169,10 +166,12 @@ class Dataset:
         """The seconds of its video file between which an episode lies."""
         if self.version == 2:
             return -np.inf, np.inf
-        start, end = (
-            self._field(episode, f"videos/{camera}/{e}_timestamp") for e in ("from", "to")
-        )
-        return start, end
+        if other := self._overlaps(camera).get(episode.index):
+            raise InputError(
+                f"{self.root}/meta/episodes gives {episode.name} and {other} the same seconds of "
+                f"one video of {camera}. Correct their from_timestamp and to_timestamp."
+            )
+        return self._span(episode, camera)
 
     def picture_files(self, episode: Episode, camera: str) -> list[Path]:
         """The pictures of a camera that the table of frames leaves out."""
@@ -183,6 +182,42 @@ class Dataset:
         if not files:
             raise InputError(f"{folders[self.version == 3]} is missing, or holds no pictures.")
         return sorted(files, key=lambda file: _numbers_in(file.stem))
+
+    def _has_videos(self, camera: str) -> bool:
+        for episode in self.episodes:
+            with suppress(InputError):
+                if self.video_file(episode, camera).is_file():
+                    return True
+        return False
+
+    def _has_pictures(self, camera: str) -> bool:
+        for episode in self.episodes:
+            with suppress(InputError):
+                in_table = camera in self._columns(self._data_file(episode))
+                return in_table or (self.root / "images" / camera).is_dir()
+        return False
+
+    def _span(self, episode: Episode, camera: str) -> tuple[float, float]:
+        start, end = (
+            self._field(episode, f"videos/{camera}/{e}_timestamp") for e in ("from", "to")
+        )
+        return start, end
+
+    def _find_overlaps(self, camera: str) -> dict[int, str]:
+        """Episodes that claim another's frames, as a faulty merge leaves them, each with one."""
+        by_file, found = defaultdict(list), {}
+        for episode in self.episodes:
+            with suppress(InputError):
+                span = self._span(episode, camera)
+                by_file[self.video_file(episode, camera)].append((*span, episode))
+        for spans in by_file.values():
+            reached, holder = -np.inf, spans[0][2]
+            for start, end, episode in sorted(spans, key=lambda span: span[:2]):
+                if start < reached - max(_OVERLAP, 1.5 / self.fps):
+                    found |= {episode.index: holder.name, holder.index: episode.name}
+                if end > reached:
+                    reached, holder = end, episode
+        return found
 
     def _read_episodes(self) -> list[Episode]:
         if self.version == 2:

@@ -225,6 +225,23 @@ def test_wrong_patterns_and_cameras_without_colour_files(dataset, converted, ver
     assert shown(root) == SHOWN and converted(root) == SPANS
 
 
+@VERSIONS
+def test_videos_that_are_listed_as_pictures(dataset, version):
+    change_info(root := dataset(version), features={CAMERA: {"dtype": "image"}})
+    assert shown(root) == SHOWN
+
+
+def test_no_episode_gets_the_frames_of_another(cli, dataset, encoder, tmp_path):
+    def change(row):
+        if row["episode_index"] == 1:  # as if it began a file of its own
+            row.update({f"videos/{CAMERA}/from_timestamp": 0, f"videos/{CAMERA}/to_timestamp": 2.6})
+
+    change_rows((root := dataset()) / "meta/episodes", change)
+    report = cli("mtid", "features", root, "--out", tmp_path / "o", "--encoder", encoder, "--json")
+    assert report.json["extracted"] == ["episode_000002"]
+    assert ["the same seconds" in entry["reason"] for entry in report.json["skipped"]] == [True] * 2
+
+
 def test_several_cameras_need_a_choice_and_never_mix(cli, dataset, encoder, tmp_path):
     root, wrist = dataset("v2.1"), "observation.images.wrist"
     change_info(root, features={name: {"dtype": "video"} for name in (CAMERA, wrist)})
