@@ -42,7 +42,7 @@ def test_from_videos_to_named_steps(each_frame_once, cli, tmp_path):
     rows = render_procedure(videos, ORDERS, takes=3)
     assert len(cli("mtid", "features", videos, "--out", data, "--json").json["extracted"]) == 12
     write_rows(data / "steps.csv", rows)
-    options = ("--window", "before", "--preset", "tiny", *set_flags(SMALLER))
+    options = ("--preset", "tiny", *set_flags(SMALLER))
     assert cli("mtid", "train", "--data", data, *options, "--out", checkpoint).status == 0
     exported = cli("mtid-export", "--ckpt", checkpoint, "--json").json
     root = Path(exported["bundle"])
@@ -63,6 +63,8 @@ def test_from_videos_to_named_steps(each_frame_once, cli, tmp_path):
             goal = planner.vision.picture(done)
             plan = planner.plan(planner.vision.clip(now), goal)
             assert (plan.task, plan.steps) == (task, [f"{TASKS[task]} {block}" for block in order])
+            Image.fromarray(frames[2 * FPS * LEAD_IN]).save(live := tmp_path / "live.jpg")
+            assert planner.route(planner.vision.picture(live)).familiar
         black = planner.vision.picture(np.zeros_like(frames[-1]))
         assert not planner.route(black, done=[]).familiar
         last_rows = planner.vision.clip(video)

@@ -28,6 +28,8 @@ _BOUNDARY_ODDS = 4
 # and so seems from the training mean to be in the direction of all the faint observations.
 _MARGINS = np.array([0.1, 0.6])
 _MARGINS_OF_FEW = np.array([0.1, 0.04])  # more room, once divided by the number of videos
+# Takes of one fixed scene agree more closely than a recording does with a live JPEG of it.
+_STRICTEST = (0.45, 0.9)
 _PERCENTILES = (1, 3, 50)  # rare, unusual and usual. No more than the unusual yield to noise
 _LEAST_PLAIN = 0.01  # all-zero rows have a cosine of 0 to everything
 _SIZE_MARGIN, _SIZE_MARGIN_OF_FEW = 0.4, 0.5  # in log distance; the second is divided likewise
@@ -119,7 +121,8 @@ def _min_likeness(kinds: list[Floats], of_noise: Floats, videos: int) -> tuple[f
     """Below nearly all held-out cosines of each kind, and above noise if that costs little."""
     rare, unusual, usual = np.min([np.percentile(k, _PERCENTILES, axis=0) for k in kinds], axis=0)
     # The constant keeps rounding from deciding, where all observations point the same way.
-    centred, plain = rare - _MARGINS * (usual - rare) - _MARGINS_OF_FEW / videos - 1e-4
+    limits = rare - _MARGINS * (usual - rare) - _MARGINS_OF_FEW / videos - 1e-4
+    centred, plain = np.minimum(limits, _STRICTEST)
     plain = max(plain, min(np.percentile(of_noise[:, 1], 99), unusual[1] - 1e-4), _LEAST_PLAIN)
     chance = np.percentile(np.where(of_noise[:, 1] >= plain, of_noise[:, 0], -1), 99)
     return round(float(max(centred, min(chance, unusual[0] - 1e-4))), 5), round(float(plain), 5)

@@ -89,6 +89,7 @@ class Heads(nn.Module):
 
 class Guide(nn.Module):
     directions: Tensor  # (2, D, R), of training observations, to tell what is familiar
+    feature_rms: float | None = None  # that of the model which it travels with
 
     def __init__(
         self,
@@ -135,7 +136,7 @@ class Guide(nn.Module):
 
     @cached_property
     def router(self) -> Router:
-        return Router(self.knowledge, self.evidence, self.observation_dim)
+        return Router(self.knowledge, self.evidence, self.observation_dim, self.feature_rms)
 
     @cached_property
     def following(self) -> FollowerModel:

@@ -101,6 +101,8 @@ class PlannerModel(nn.Module, ABC):
     ) -> None:
         """The guide travels with the model, but is none of its weights and stays on the CPU."""
         vars(self).update(guide=guide, trained_on=trained_on, sketches=dict(sketches or {}))
+        if guide is not None:
+            guide.feature_rms = self.problem.feature_rms
 
     @property
     def device(self) -> torch.device:

@@ -250,7 +250,7 @@ def test_a_name_that_two_tasks_use_means_the_step_of_the_task_at_hand(guide, tak
         assert "finish" not in router.route(start, avoid=["finish"]).steps
 
 
-def test_only_observations_like_the_training_data_are_familiar(router, takes, tea):
+def test_only_observations_like_the_training_data_are_familiar(router, guide, takes, tea):
     assert np.mean([router.route(start).familiar for t in takes for start in t.starts]) >= 0.9
     noise = np.random.default_rng(0).normal(0, router.manifest.feature_rms, (20, 96))
     assert not any(router.route(row, length=1).familiar for row in noise)
@@ -260,6 +260,8 @@ def test_only_observations_like_the_training_data_are_familiar(router, takes, te
     for factor in (0, 0.1, 50):
         with pytest.warns(MtidWarning, match="far from the training scale"):
             assert not router.route(factor * tea.starts[0]).familiar
+        with pytest.warns(MtidWarning, match="far from the training scale"):
+            assert not guide.route(factor * tea.starts[0]).familiar
 
 
 def test_evidence_that_is_not_finite_is_an_error(router):
