@@ -87,8 +87,11 @@ def follow_command(
     if out is not None and result.written:
         say("Next: correct them, and clear labelled_by in the rows that you have checked.")
         if any(one.recording.is_footage for one in result.written):
-            extract = command_line("mtid", "features", inputs[0], "--out", out.parent)
-            say(f"To train on them, the dataset needs their features: {extract}")
+            given = {"--camera": camera, "--topic": topic, "--fps": fps}
+            flags = [word for pair in given.items() if pair[1] is not None for word in pair]
+            say("To train on them, the dataset needs their features:")
+            for path in inputs:
+                say(f"  {command_line('mtid', 'features', path, '--out', out.parent, *flags)}")
 
 
 def _print(labelled: "Labelled") -> None:
