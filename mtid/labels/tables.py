@@ -27,6 +27,7 @@ _TITLE_LINES = 50
 _SECONDS = re.compile(r"\s*[(\[](?:s|sec|seconds|mm:ss)[)\]]$")
 _OTHER_UNIT = re.compile(r"\s*[(\[](?:secs|ms|msec|milliseconds|frames?|h+:mm:ss|m:ss)[)\]]$")
 _LABELLED_BY = re.compile(r"^labell?ed[ _-]?by$")
+_VIEW_OF = re.compile(r"^view[ -]?of$")
 _TIME_LIKE = re.compile(r"\W*\d[\W\d]*(?:s|secs?|seconds?)?", re.IGNORECASE)
 
 Lines = Iterator[tuple[int, list[str]]]
@@ -222,7 +223,7 @@ class _Header:
 
 def _column_name(cell: str) -> str:
     title = unicodedata.normalize("NFKC", clean_name(cell)).lower()
-    return _LABELLED_BY.sub("labelled_by", _SECONDS.sub("", title))
+    return _VIEW_OF.sub("view_of", _LABELLED_BY.sub("labelled_by", _SECONDS.sub("", title)))
 
 
 def _is_title(cell: str, name: str) -> bool:

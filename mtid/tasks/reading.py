@@ -11,7 +11,6 @@ from itertools import pairwise
 from pathlib import Path
 
 from mtid.labels.names import visible
-from mtid.labels.reader import warn
 from mtid.labels.spellings import name_key
 from mtid.labels.tables import Table, read_table
 from mtid_runtime.bundle.task_graph import MAX_TIMES, GraphStep, TaskGraph
@@ -162,7 +161,7 @@ def _check_unused_columns(path: Path, table: Table, steps: _Names) -> None:
             )
         alike = difflib.get_close_matches(title.lower(), _LIKE_TIMES, 1, 0.8)
         if values and alike and ("times" not in table.titles or alike[0] in _LIKE_TIMES[-2:]):
-            warn(
-                f"{path}: the column {title!r} is not used. Only one named times says how often a "
-                "step is required, with 0 for an optional step."
+            raise DataError(
+                f"{path}: the column {title!r} would not be read. Only one named times says how "
+                "often a step is required, with 0 for an optional step. Use that, or call it notes."
             )

@@ -92,16 +92,13 @@ def test_the_only_task_needs_no_name_and_a_name_means_the_tasks_own_step(file):
         ),
         ("task,step,requires\nTea,stir,pour", "line 1: no column named needs"),
         ("task,step,needs,also\nTea,stir,pour,=boil", "'also' holds names of steps"),
+        ("task,step,needs,repeat\nTea,stir,,2", "'repeat' would not be read"),
+        ("task,step,needs,times,optional\nTea,stir,,1,yes", "'optional' would not be read"),
     ],
 )
 def test_a_mistake_is_refused_with_its_line(file, text, message):
     with pytest.raises(DataError, match=message):
         read_tasks(file(text), TASKS, STEPS)
-
-
-def test_a_count_under_another_title_is_named(file):
-    with pytest.warns(MtidWarning, match="'repeat' is not used"):
-        read_tasks(file("task,step,needs,repeat\nTea,stir,,2"), TASKS, STEPS)
 
 
 def test_the_recipes_of_cooking_read(shared):

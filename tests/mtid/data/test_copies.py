@@ -152,7 +152,7 @@ def test_other_cameras_share_a_fold_and_are_all_familiar(recordings, tmp_path):
     for path in list(root.glob("features/*")):
         np.save(path.with_stem(f"{path.stem} side"), -np.load(path)[:, ::-1])
     sides = [[f"{row[0]} side", *row[1:], row[0]] for row in rows]
-    write_rows(root / "steps.csv", [[*header, "view_of"], *rows, *sides])
+    write_rows(root / "steps.csv", [[*header, "View of"], *rows, *sides])
     dataset = load_dataset(root, 3, DataConfig())
     footage = dataset.footage("train")
     assert footage[::2] == footage[1::2] and len(set(footage)) == len(footage) / 2
