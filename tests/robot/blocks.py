@@ -24,7 +24,8 @@ def stretches():
 
 
 def picture_file(frame, kind="PNG"):
-    Image.fromarray(frame).save(content := io.BytesIO(), kind)
+    quick = {"compress_level": 0} if kind == "PNG" else {}  # noise is slow to compress
+    Image.fromarray(frame).save(content := io.BytesIO(), kind, **quick)
     return content.getvalue()
 
 

@@ -151,6 +151,7 @@ def test_a_follower_comes_back_and_its_run_replays_and_converts(
     for row in rows[:IN_SECOND_STEP]:
         alone.add(row)
     alone.mark_done(STEPS[1])
+    monkeypatch.setattr(time, "monotonic", lambda: 0.0)
     monkeypatch.setattr(time, "time", lambda: 1000.0)
     with Session(sightless, journal=journal, max_age=None) as session:
         session.reset(task=TASK, follow=True)

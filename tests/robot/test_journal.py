@@ -40,6 +40,7 @@ def carry_out_the_task(session):
     for number, stretch in enumerate(stretches()):
         for frame, seconds in stretch:
             session.add_frame(frame, seconds)
+        session.camera.flush()  # a real camera leaves the encoder this time
         if number:
             session.mark_done(STEPS[number - 1])
         session.route()
