@@ -157,7 +157,11 @@ def test_the_demo(cli, tmp_path, monkeypatch):
     )
     rows = re.findall(r"Step \d  +(\S.*?)  +(\S.*?) *\n", result.out)
     assert len(rows) == 3 and all(planned == true for planned, true in rows)
-    turns = re.findall(r"(\S.*?)  +(\d)  +\d+%  +(done|failed|finished|stopped)", result.out)
-    assert [outcome for *_, outcome in turns] == ["done", "done", "failed", "stopped"]
-    assert [left for _, left, _ in turns] == list("6540")
-    assert f"Blocked by the failure: {turns[2][0]}, " in result.out
+    turns = re.findall(r"(\S.*?)  +(\d)  +\d+%  +(done|failed|finished|blocked|stop)", result.out)
+    assert [outcome for *_, outcome in turns] == ["done", "failed", "done", "blocked"]
+    assert [left for _, left, _ in turns] == list("6510")
+    assert f"Blocked by the failure: {turns[1][0]}, " in result.out
+    watched = result.out.partition("Nobody tells")[2]
+    seen = re.findall(r"\n \d+  +(\w.*?)  +(\w.*?|-)  +\d+%", watched)
+    assert len(seen) == 6 and all(believed == true for believed, true in seen)
+    assert "says that the job is finished" in watched
