@@ -205,7 +205,7 @@ class Dataset:
 
     def _find_overlaps(self, camera: str) -> dict[int, str]:
         """Episodes that claim another's frames, as a faulty merge leaves them, each with one."""
-        by_file, found = defaultdict(list), {}
+        by_file, found = defaultdict(list), dict[int, str]()
         for episode in self.episodes:
             with suppress(InputError):
                 span = self._span(episode, camera)
