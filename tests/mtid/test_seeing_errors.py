@@ -110,7 +110,7 @@ def test_training_videos_are_refused_under_any_name(run_eval, barely_trained, da
     features = np.load(leaky / "features/coffee-00.npy")
     np.save(leaky / "features/new.npy", np.asfortranarray(features, np.float64))
     again = [row | {"video": "new", "split": "test"} for row in rows if row["video"] == "coffee-00"]
-    write_rows(leaky / "steps.csv", rows + again)
+    write_rows(leaky / "steps.csv", [row for row in rows if row["video"] != "coffee-00"] + again)
     assert run_eval(data=leaky).refused("1 of the 10", "'new'", "--allow-trained-videos")
     old = altered(barely_trained, tmp_path / "old.pt", trained_on=None)
     assert run_eval("--compare", barely_trained, ckpt=old, data=leaky).refused(barely_trained)
