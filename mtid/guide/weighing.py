@@ -177,8 +177,14 @@ def _weigh_tasks(
         chosen.append(video.task)
     offsets = np.array([np.where(scene.order.videos > 0, 0, -np.inf) for scene in scenes])
 
+    # Counted without the held-out videos, the true task would give itself away as the rarer one.
+    beside = [video.task for video in videos if video.order is videos[0].order]
+    common = np.log(videos[0].order.videos + np.bincount(beside, minlength=tasks) + 1.0)
+
     def fit(terms: tuple[Term, ...]) -> tuple[Term, ...]:
         features = np.array(list(map(Linear(OF_TASK, terms).features, scenes)))
+        if scenes:
+            features[:, [term.feature == "videos" for term in terms]] = common
         return fit_choice(terms, features, np.array(chosen), offsets, _PULL)
 
     from_start, from_both = fit(weights.task_from_start), fit(weights.task_from_both)

@@ -48,6 +48,9 @@ def test_confidence_is_honest_where_features_tell_nothing(kitchen, tmp_path):
     right = np.mean([plan.step_ids for plan in plans] == test.steps, axis=1) == 1
     confidence = np.mean([plan.alternatives[0].share for plan in plans])
     assert confidence < 0.25 and confidence == pytest.approx(right.mean(), abs=0.15)
+    # A task is not likelier for being rarer, as the task of a held-out video is.
+    terms = guide.knowledge.weights.task_from_start
+    assert next(term.weight for term in terms if term.feature == "videos") == pytest.approx(1)
 
 
 @pytest.mark.parametrize("width", [1, 40])
