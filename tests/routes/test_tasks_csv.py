@@ -94,6 +94,7 @@ def test_the_only_task_needs_no_name_and_a_name_means_the_tasks_own_step(file):
         ("task,step,needs,also\nTea,stir,pour,=boil", "'also' holds names of steps"),
         ("task,step,needs,repeat\nTea,stir,,2", "'repeat' would not be read"),
         ("task,step,needs,times,optional\nTea,stir,,1,yes", "'optional' would not be read"),
+        (CLEAN + 'Tea,stir,,"1,000"', "line 6: times is '1,000'"),
     ],
 )
 def test_a_mistake_is_refused_with_its_line(file, text, message):
