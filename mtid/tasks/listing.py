@@ -5,7 +5,7 @@ import heapq
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from graphlib import TopologicalSorter
 from pathlib import Path
 from statistics import fmean
@@ -104,7 +104,7 @@ def write_tasks(tasks: Sequence[ListedTask], path: Path) -> None:
     rows: list[Sequence[object]] = [COLUMNS + _SUPPORT_COLUMNS]
     for task in tasks:
         for step in task.steps:
-            needs = [(n.step, n.videos_in_order, n.videos_with_both) for n in step.needs]
+            needs = [astuple(need) for need in step.needs]
             counts = step.videos_with_step, task.videos
             rows += [
                 [task.task, step.step, need, step.times, in_order, with_both, *counts, None]

@@ -38,7 +38,7 @@ def pose(scoring: Scoring, query: Query) -> Posed | None:
     if isinstance(goal, Evidence) and query.done is None and not (query.avoid or query.skip):
         return Posed(question, rules, reached)  # the papers' question
 
-    task, stopped = int(question.task_scores.argmax()), rules.blocked.any(axis=1)
+    task, stopped = int(question.task_scores.argmax()), np.asarray(rules.blocked.any(axis=1))
     alone = np.arange(len(stopped)) == task
     question = replace(question, rules=rules)
     errand = False
@@ -94,8 +94,8 @@ def is_too_far(posed: Posed, query: Query) -> bool:
         return False  # the length says where the goal is
     if max(graph.times[task].sum() + 1, *map(len, videos)) <= MAX_LENGTH:
         return False
-    named = isinstance(query.goal, int)
-    goal = order.slots[task, query.goal] if named else _goal_slot(question, task)
+    named = query.goal if isinstance(query.goal, int) else None
+    goal = _goal_slot(question, task) if named is None else order.slots[task, named]
     done, usable = rules.counts[task], ~rules.excluded[task]
     if query.done is None:
         here = int(question.logits(question.start, 0)[task].argmax())

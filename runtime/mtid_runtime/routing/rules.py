@@ -120,7 +120,7 @@ class Rules:
         if self._exact and (stuck := ~allowed.any(axis=1)).any():
             # Only repeats can fill an exact length that runs past the end.
             usable = self._order.is_step & ~self.excluded
-            allowed |= stuck[:, None] & ~now.new & usable[now.task]
+            allowed |= np.reshape(stuck, (-1, 1)) & ~now.new & usable[now.task]
         allowed[:, END] = total == 0
         useful = allowed
         if self._goal is not None:
