@@ -5,6 +5,7 @@ import graphlib
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -21,7 +22,6 @@ COLUMNS = ("task", "step", "needs", "times")
 _ADVICE = "The header must name step and needs, and may name task and times."
 _NO_NEED = ("-", "\N{EN DASH}", "\N{EM DASH}", "none", "nothing", "n/a")
 _LIKE_TIMES = ("times", "count", "repeats", "repetitions", "quantity", "optional", "required")
-_TIMES = re.compile(r"[xX×]? ?(\d{1,4})(?:[.,]00?)? ?[xX×]?")  # 1,000 could be one or a thousand
 _LONGEST_SHOWN = 200
 _CYCLE_SHOWN = 12
 
@@ -107,9 +107,10 @@ def read_tasks(
 
 
 def _times(cell: str) -> int:
-    found = _TIMES.fullmatch(cell)
-    if found and int(found[1]) <= MAX_TIMES:
-        return int(found[1])
+    text = cell.strip("xX× ").replace(",", ".")
+    with suppress(ValueError):  # 1,000 could be one or a thousand
+        if text != "1.000" and (number := float(text)) in range(MAX_TIMES + 1):
+            return int(number)
     raise ValueError(
         f"times is {cell[:_LONGEST_SHOWN]!r}; expected a whole number up to {MAX_TIMES}, or 0 for "
         "an optional step"

@@ -48,6 +48,7 @@ def given_tasks(checkpoint):
     ("text", "encoding"),
     [
         (CLEAN, "utf-8"),
+        (CLEAN.replace(",2", ",2.00E+00"), "utf-8"),
         (CLEAN.replace("café, hot", "Café_hot."), "utf-8"),
         (CLEAN.replace("\n", "\r\n").upper(), "utf-16"),
         (CLEAN.replace("=boil", "'=boil").replace("é", "e\u0301") + CLEAN, "utf-8-sig"),
