@@ -17,7 +17,7 @@ from mtid_runtime.following.chains import Chains
 from mtid_runtime.following.estimate import Estimate
 from mtid_runtime.following.eye import Eye, whiten
 from mtid_runtime.following.tracker import Tracker
-from mtid_runtime.following.trust import OF_CHANCE, OF_TASK, Calibration, Chance, TaskClues
+from mtid_runtime.following.trust import OF_CHANCE, OF_DONE, OF_TASK, Calibration, Chance, TaskClues
 from mtid_runtime.routing.linear import Linear
 from mtid_runtime.routing.scoring import Scoring
 
@@ -37,6 +37,7 @@ _PRIOR = Trust(
         Term("likeness", 0.25),
         Term("likeness so far", 0.5),
     ),
+    done=(Term("bias", 0.5), Term("logit", 0.6), Term("passed", 0.7)),
     current=_SHADED,
     state=_SHADED,
     first=(Term("bias", -0.5), Term("logit", 0.6)),
@@ -57,6 +58,7 @@ class _Outcomes:
     """What the follower made of held-out seconds, beside the truth. `Trust` has the meanings."""
 
     task: list[tuple[TaskClues, int]] = dataclasses.field(default_factory=list)
+    done: list[tuple[Floats, bool]] = dataclasses.field(default_factory=list)
     claims: dict[str, list[tuple[Chance, bool]]] = dataclasses.field(
         default_factory=lambda: {"current": [], "state": [], "first": [], "over": []}
     )
@@ -69,6 +71,12 @@ class _Outcomes:
         exact = current and estimate.task == video.task and set(estimate.done) == done
         self.claims["current"].append((estimate.current_chance(), current))
         self.claims["state"].append((estimate.state_chance(), exact))
+        if estimate.task == video.task:
+            order = estimate.chains.order
+            features = Linear(OF_DONE, _PRIOR.done).features(estimate.done_clues).T
+            for slot in np.flatnonzero(order.is_step[video.task]):
+                if (step := order.step_ids[video.task, slot]) != estimate.current:
+                    self.done.append((features[slot], step in done or step in under_way))
         if estimate.current is None and not exact:
             chances = estimate.first_chances()
             first = int(chances[:-1].argmax())
@@ -118,14 +126,14 @@ def fit_follower(
             stored = StoredFollower(FollowerSpec(pace, _PRIOR), looks)
             chains = Chains(scoring, stored)
             for index in followed:
-                _follow(Tracker(stored, chains), kept[index], stride, outcomes)
+                _follow(Tracker(stored, chains, Calibration(_PRIOR)), kept[index], stride, outcomes)
     looks = looks_of(pieces)
     pace = dataclasses.replace(pace, least_motion=_least_motion(kept, looks, pace))
     return StoredFollower(FollowerSpec(pace, _calibrate(outcomes)), looks)
 
 
 def _follow(tracker: Tracker, video: LabelledVideo, stride: int, outcomes: _Outcomes) -> None:
-    task_logits = Calibration(_PRIOR).task
+    task_logits = tracker.calibration.task
     for tick, first in enumerate(range(0, len(video.features), stride)):
         tracker.see(rows := video.features[first : first + stride])
         if tick % _TICKS_PER_SAMPLE == 0:
@@ -139,7 +147,7 @@ def _follow(tracker: Tracker, video: LabelledVideo, stride: int, outcomes: _Outc
 def _calibrate(outcomes: _Outcomes) -> Trust:
     if not outcomes.task:
         return _PRIOR
-    fitted = {}
+    fitted = {"done": fit_binary(_PRIOR.done, outcomes.done, _TASK_PULL)}
     for name, claims in outcomes.claims.items():
         terms = getattr(_PRIOR, name)
         of_chance = Linear(OF_CHANCE, terms).features

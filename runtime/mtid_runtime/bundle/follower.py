@@ -42,6 +42,8 @@ class Trust(Record):
 
     task: Terms
     """(C,): the logit of each task."""
+    done: Terms
+    """(S,): the logit that the camera has watched each step being done."""
     current: Terms
     """The logit that the step under way, or that there is none, is right."""
     state: Terms

@@ -9,7 +9,7 @@ import numpy as np
 
 from mtid_runtime.core.arrays import Floats
 from mtid_runtime.following.chains import LEAD_IN, PHASES, REST, Cells, Chains
-from mtid_runtime.following.trust import Chance
+from mtid_runtime.following.trust import Calibration, Chance, DoneClues, calibrated, done_clues
 from mtid_runtime.routing.order import END
 
 
@@ -22,13 +22,16 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Estimate:
-    """Where the job stands at one moment. Its probabilities are the filter's own."""
+    """Where the job stands at one moment. A `Chance` is the filter's own, not yet calibrated."""
 
     chains: Chains
+    calibration: Calibration
     cells: Cells
     tasks: Floats  # (C,)
     task: int
     settled: Sequence[Entry]  # before the chains began
+    before: Floats  # (S,), the probability that each step was undone then
+    untold: float  # the odds that the program leaves a step untold
     begun: int | None  # the step that is told to be under way
     fresh: float  # the probability that nothing has changed since the last second that was seen
 
@@ -60,7 +63,7 @@ class Estimate:
             fitting[slots[self.current], PHASES] = True
         history = self.cells.history[self.task].flat[(mass * fitting).argmax()]
         likely = self.done_chances > 0.5
-        if self.current is not None and self.current not in history:
+        if self.current is not None and (self.begun is not None or self.current not in history):
             likely[slots[self.current]] = False
         settled = [entry.step for entry in self.settled]
         return settled + self.chains.mended(self.task, history, likely, settled)
@@ -73,9 +76,16 @@ class Estimate:
         return [step for index, step in enumerate(self.done) if index not in gone]
 
     @cached_property
+    def done_clues(self) -> DoneClues:
+        undone = self.cells.undone[self.task]
+        under_way = undone[:, PHASES, END].sum(axis=1)
+        earlier = self.chains.order.graph.earlier[self.task]
+        return done_clues(self.before, undone.sum(axis=(0, 1)), under_way, earlier, self.untold)
+
+    @cached_property
     def done_chances(self) -> Floats:
         """(S,): the probability that each step of the task is done."""
-        return np.asarray(np.maximum(1 - self.cells.undone[self.task].sum(axis=(0, 1)), 0))
+        return 1 - self.before * (1 - self.calibration.done(self.done_clues))
 
     @property
     def least_done(self) -> float:
@@ -96,6 +106,11 @@ class Estimate:
         if self.current is not None:
             chances[self.current] = 0
         return np.asarray(chances / chances.sum())
+
+    @property
+    def confidence(self) -> float:
+        """That `current` is right."""
+        return calibrated(self.calibration.current, self.current_chance()) * self.fresh
 
     def current_chance(self) -> Chance:
         step = -1 if self.current is None else self.current

@@ -16,7 +16,6 @@ from mtid_runtime.errors import InputError
 from mtid_runtime.following.routes import route_from, without_confidence
 from mtid_runtime.following.scene import Scene
 from mtid_runtime.following.tracker import Tracker
-from mtid_runtime.following.trust import Calibration, calibrated
 from mtid_runtime.routing.query import MAX_NAMES, RouteQuery
 from mtid_runtime.routing.route import Route
 from mtid_runtime.routing.router import Router
@@ -41,15 +40,8 @@ class Follower:
     `belief` is replaced at every change, so reading it never waits.
     """
 
-    def __init__(
-        self,
-        router: Router,
-        tracker: Tracker,
-        calibration: Calibration,
-        task: int | None,
-    ) -> None:
-        self._router, self._tracker, self._calibration = router, tracker, calibration
-        self._task = task
+    def __init__(self, router: Router, tracker: Tracker, task: int | None) -> None:
+        self._router, self._tracker, self._task = router, tracker, task
         self._names = StepNames(router.knowledge.steps)
         self._lock = threading.Lock()
         self._scene = Scene()
@@ -121,7 +113,7 @@ class Follower:
         router = self._router
         known = dataclasses.replace(query, task=belief.task, done=None)
         asked = router.in_ids(scene.observation(router), known)
-        route = route_from(estimate, asked, query.top, router, self._calibration)
+        route = route_from(estimate, asked, query.top, router)
         if belief.familiar and belief.on_task:
             return route
         return without_confidence(route, belief.familiar)
@@ -150,18 +142,17 @@ class Follower:
         return self._names.ids[self._names.spelling(step, argument)]
 
     def _believe(self) -> Belief:
-        calibration, knowledge = self._calibration, self._router.knowledge
+        calibration, knowledge = self._tracker.calibration, self._router.knowledge
         logits = calibration.task(self._tracker.task_clues())
         self._estimate = estimate = self._tracker.estimate(logits, self._task)
         on_task = (
             self._task is None or self._tracker.behind(logits, self._task) < calibration.off_task
         )
-        confidence = calibrated(calibration.current, estimate.current_chance())
         self.belief = Belief(
             task=knowledge.tasks[estimate.task],
             current=None if estimate.current is None else knowledge.steps[estimate.current],
             done=[knowledge.steps[step] for step in estimate.done],
-            confidence=confidence * estimate.fresh * (on_task or estimate.begun is not None),
+            confidence=estimate.confidence * (on_task or estimate.begun is not None),
             task_confidence=float(estimate.tasks[estimate.task]),
             familiar=self._scene.familiar,
             on_task=on_task,

@@ -68,8 +68,8 @@ class FollowerModel:
         names = self._router.queries.make(done=done).done
         start = self._chains.anywhere(self._knowledge.sequences) if names is None else None
         ids = [self._names.ids[name] for name in names or ()]
-        tracker = Tracker(self._stored, self._chains, ids, start)
-        return Follower(self._router, tracker, self._calibration, self._task_id(task))
+        tracker = Tracker(self._stored, self._chains, self._calibration, ids, start)
+        return Follower(self._router, tracker, self._task_id(task))
 
     def label(self, rows: ArrayLike, task: str | None = None) -> Timeline:
         """The likeliest steps of a whole video, (seconds, width). Unfamiliar seconds have none."""
@@ -77,7 +77,8 @@ class FollowerModel:
         familiar, knowledge = self._familiar(rows), self._knowledge
         seconds = np.flatnonzero(familiar)
         if given is None:  # Every second has a vote, since a task's fit fades.
-            tracker, votes = Tracker(self._stored, self._chains), np.zeros(len(knowledge.tasks))
+            tracker = Tracker(self._stored, self._chains, self._calibration)
+            votes = np.zeros(len(knowledge.tasks))
             for second in seconds if len(votes) > 1 else ():
                 tracker.see(rows[None, second])
                 votes += self._calibration.task(tracker.task_clues())

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from mtid_runtime.following.estimate import Estimate
-from mtid_runtime.following.trust import Calibration, Chance, calibrated
+from mtid_runtime.following.trust import Chance, calibrated
 from mtid_runtime.routing.route import Route
 from mtid_runtime.routing.router import Router
 from mtid_runtime.routing.scoring import Query
@@ -14,12 +14,10 @@ _PREFERENCE = 1.0  # of the next steps of all likely histories, beside those of 
 _GOAL_REACHED_ANYWAY = 0.5
 
 
-def route_from(
-    estimate: Estimate, query: Query, top: int, router: Router, calibration: Calibration
-) -> Route:
+def route_from(estimate: Estimate, query: Query, top: int, router: Router) -> Route:
     """The query's own `task` and `done` are not used."""
     query = replace(query, task=estimate.task, done=estimate.done_without(query.avoid))
-    first = _first(estimate, query, router)
+    first, calibration = _first(estimate, query, router), estimate.calibration
     exact = calibrated(calibration.state, estimate.state_chance()) * estimate.fresh
     upcoming = np.log(estimate.upcoming + 1e-3)
     prefer = _PREFERENCE * (1 - exact) * (upcoming - upcoming.max())
@@ -27,8 +25,7 @@ def route_from(
     if not route.next_confidence:  # nothing can be done, or the goal is unfamiliar
         return route
     if first is not None:
-        sure = calibrated(calibration.current, estimate.current_chance()) * estimate.fresh
-        return _scaled(route, exact, sure)
+        return _scaled(route, exact, estimate.confidence)
 
     # Either the history is as believed, or the answer is right all the same.
     chances = estimate.first_chances()

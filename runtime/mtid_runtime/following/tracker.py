@@ -12,7 +12,7 @@ from mtid_runtime.core.arrays import Floats, Ints
 from mtid_runtime.following.chains import LAST_PHASE, PHASES, REST, Cells, Chains, Paths
 from mtid_runtime.following.estimate import Entry, Estimate
 from mtid_runtime.following.eye import Eye
-from mtid_runtime.following.trust import TaskClues
+from mtid_runtime.following.trust import Calibration, TaskClues, done_clues
 from mtid_runtime.routing.order import END
 
 _FIT_STEPS = 12.0  # of usual length, over which a task's fit fades
@@ -55,10 +55,11 @@ class Tracker:
         self,
         stored: StoredFollower,
         chains: Chains,
+        calibration: Calibration,
         done: Sequence[Sequence[int]] = (),
         start: Cells | None = None,
     ) -> None:
-        self.chains, self._order = chains, chains.order
+        self.chains, self._order, self.calibration = chains, chains.order, calibration
         self.eye = Eye(stored.looks, stored.spec.pace)
         self.width, self.usual_seconds = len(stored.looks.mean), stored.spec.pace.usual_seconds
         tasks = chains.shape[0]
@@ -138,8 +139,14 @@ class Tracker:
         task = int(logits.argmax())
         begun = None if self._begun is None else int(self._begun[task])
         fresh = math.exp(-self.gap / self.usual_seconds) if begun is None else 1.0
-        settled = tuple(self._settled[task])
-        return Estimate(self.chains, self.cells, odds / odds.sum(), task, settled, begun, fresh)
+        past = tuple(self._settled[task]), self._undone[task], self._untold(task)
+        tasks = odds / odds.sum()
+        return Estimate(self.chains, self.calibration, self.cells, tasks, task, *past, begun, fresh)
+
+    def _untold(self, task: int) -> float:
+        """The more of the job a program has told, the lower the odds of a step that it has not."""
+        untold = 2 + sum(not entry.told for entry in self._settled[task])
+        return (untold / (untold + self.facts - self._given)) ** 2
 
     def _told(self, ids: Sequence[int]) -> Ints:
         """(C,): the id that a name means in each task. A task without it is held less likely."""
@@ -165,7 +172,8 @@ class Tracker:
             if finished:
                 entries.insert(place, Entry(step, True))
             undone[task], going_on[task] = seen.undone, seen.going_on
-            undone[task, slot] = slot == END or all(entry.step != step for entry in entries)
+            undone[task, slot] = all(entry.step != step for entry in entries)
+        undone[:, END] = 1
         histories = [[entry.step for entry in entries] for entries in self._settled]
         self.cells = self.chains.between_steps(histories, undone, going_on)
         self._undone, self.gap = undone, 0.0
@@ -194,12 +202,10 @@ class Tracker:
         if through[likeliest] > 0.5:
             history.append(int(order.step_ids[task, likeliest[0]]))
 
-        # The more of the job a program has told, the less likely is a step that it did not tell.
-        untold = 1 + len(history) + sum(not entry.told for entry in settled)
-        trust = (untold / (untold + self.facts - self._given)) ** 2
-        before = self._undone[task]
-        fresh = np.clip((before - undone) / np.maximum(before, 1e-6), 0, 1)
-        undone = before * (1 - fresh) / (trust * fresh + 1 - fresh)
+        trust, before = self._untold(task), self._undone[task]
+        under_way = (mass * agrees * others).sum(axis=1) + (np.arange(len(mass)) == slot)
+        clues = done_clues(before, undone, under_way, order.graph.earlier[task], trust)
+        undone = before * (1 - self.calibration.done(clues))
         repeats = trust * _SEEN_AGAIN > 1 - _SEEN_AGAIN
         counts_so_far, steps = Counter(entry.step for entry in settled), []
         for other in self.chains.mended(task, history, undone < 0.5, list(counts_so_far)):
