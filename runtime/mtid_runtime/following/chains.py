@@ -255,6 +255,7 @@ class Chains:
             slots = order.slots[task, list(done)]
             slots = slots[slots != END]
             counts.append(np.minimum(np.bincount(slots, minlength=order.size), self._most))
-            contexts.append(reduce(order.after, [END, *slots[-MEMORY - 1 :]], np.array(task)))
+            latest = np.append(END, slots[-MEMORY - 1 :])
+            contexts.append(reduce(order.after, latest, np.array(task)))
         history = np.fromiter((history for _, _, history in pasts), object)
         return Paths(history, np.array(counts, np.int16), np.array(contexts))

@@ -10,7 +10,7 @@ from mtid_runtime.routing.route import Route
 from mtid_runtime.routing.router import Router
 from mtid_runtime.routing.scoring import Query
 
-_PREFERENCE = 1.0  # of the next steps of all likely histories, beside those of the likeliest
+_PREFERENCE = 3.0  # of the next steps of all likely histories, beside those of the likeliest
 _GOAL_REACHED_ANYWAY = 0.5
 
 
