@@ -24,7 +24,9 @@ from mtid_runtime.routing.scoring import Scoring
 _TICKS_PER_STEP = 6  # Held-out videos are followed several seconds at a time, where steps are long.
 _TICKS_PER_SAMPLE = 3
 _MAX_TICKS, _MAX_WORK = 8000, 2e8  # the second counts the ticks × the numbers in the chains
-_PULL, _TASK_PULL = 10.0, 200.0  # The seconds of one video say much the same about its task.
+# The seconds of one video say much the same about its task, and about what is done.
+_PULL, _STRONG_PULL = 10.0, 200.0
+_LEAST_OF_PRIOR = 0.6
 _STILLEST = 2  # the percentile of motion, among the seconds of training
 _OFF_TASK = 2.0  # percent of the held-out seconds
 _LEAST_OFF_TASK = 1.5
@@ -41,7 +43,7 @@ _PRIOR = Trust(
     current=_SHADED,
     state=_SHADED,
     first=(Term("bias", -0.5), Term("logit", 0.6)),
-    over=(Term("bias", -1.0), Term("logit", 0.6)),
+    over=(Term("bias", 0.5), Term("logit", 0.3)),
     off_task=3.0,
 )
 
@@ -82,7 +84,7 @@ class _Outcomes:
             first = int(chances[:-1].argmax())
             right = bool(left) and left[0].id == first
             self.claims["first"].append((Chance(float(chances[first]), True), right))
-            if chances[-1] > 0.01:
+            if estimate.is_complete:
                 self.claims["over"].append((Chance(float(chances[-1]), True), not left))
 
 
@@ -147,7 +149,7 @@ def _follow(tracker: Tracker, video: LabelledVideo, stride: int, outcomes: _Outc
 def _calibrate(outcomes: _Outcomes) -> Trust:
     if not outcomes.task:
         return _PRIOR
-    fitted = {"done": fit_binary(_PRIOR.done, outcomes.done, _TASK_PULL)}
+    fitted = {"done": fit_binary(_PRIOR.done, outcomes.done, _STRONG_PULL)}
     for name, claims in outcomes.claims.items():
         terms = getattr(_PRIOR, name)
         of_chance = Linear(OF_CHANCE, terms).features
@@ -156,7 +158,12 @@ def _calibrate(outcomes: _Outcomes) -> Trust:
     features = np.array([Linear(OF_TASK, _PRIOR.task).features(c) for c, _ in outcomes.task])
     true = np.array([task for _, task in outcomes.task])
     offsets = np.array([np.where(clues.videos > 0, 0, -np.inf) for clues, _ in outcomes.task])
-    task = fit_choice(_PRIOR.task, features, true, offsets, _TASK_PULL)
+    # Holding a video out weakens its own task. With few videos, that can turn a weight over.
+    found = fit_choice(_PRIOR.task, features, true, offsets, _STRONG_PULL)
+    task = tuple(
+        Term(term.feature, max(term.weight, _LEAST_OF_PRIOR * prior.weight))
+        for term, prior in zip(found, _PRIOR.task, strict=True)
+    )
     logits = np.array([term.weight for term in task]) @ features + offsets
     behind = logits.max(axis=1) - logits[np.arange(len(true)), true]
     off_task = max(_LEAST_OFF_TASK, float(np.percentile(behind, 100 - _OFF_TASK)))

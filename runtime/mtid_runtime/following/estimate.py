@@ -88,6 +88,13 @@ class Estimate:
         return 1 - self.before * (1 - self.calibration.done(self.done_clues))
 
     @property
+    def is_complete(self) -> bool:
+        """Whether `done` has every required step."""
+        order = self.chains.order
+        counts = np.bincount(order.slots[self.task, self.done], minlength=order.size)
+        return bool((counts >= order.graph.times[self.task]).all())
+
+    @property
     def least_done(self) -> float:
         """The probability of the most doubtful required step of `done`."""
         order = self.chains.order
