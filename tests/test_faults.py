@@ -133,6 +133,8 @@ def test_feature_extraction(suffer, cli, encoder, tmp_path):
             for path, data in snapshot(tmp_path / "broken").items()
             if ".partial" not in str(path)
         }
+        if description := visible.pop(Path("dataset.json"), None):  # its aspects come last
+            assert json.loads(description)["encoder"]
         assert visible.items() <= whole.items()
     assert cli(*command, tmp_path / "broken", "--json").json["reused"] == ["0", "1"]
     assert snapshot(tmp_path / "broken") == whole

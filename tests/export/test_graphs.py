@@ -73,11 +73,12 @@ def test_export_honours_each_ablation(ablation, tmp_path):
     ddim_steps=st.integers(1, 4),
 )
 def test_rewrites_hold_for_random_sizes(
-    tmp_path, model, horizon, sizes, width, multipliers, layers, ddim_steps
+    tmp_path_factory, model, horizon, sizes, width, multipliers, layers, ddim_steps
 ):
     chosen = {"unet.width": width, "unet.multipliers": multipliers, "skip_plan.width": width}
     chosen |= {f"{part}.layers": layers for part in ("classifier", "interpolation", "skip_plan")}
-    assert_parity(random_model(model, horizon, chosen, sizes=sizes), tmp_path, [2], ddim_steps)
+    folder = tmp_path_factory.mktemp("sizes")
+    assert_parity(random_model(model, horizon, chosen, sizes=sizes), folder, [2], ddim_steps)
 
 
 @pytest.mark.parametrize("model", ["mtid", "pdpp", "skip-plan"])
