@@ -134,7 +134,7 @@ def _stamps(out: Path) -> dict[str, Stamp]:
     return {
         file.relative_to(folder).with_suffix("").as_posix(): stamp
         for file in folder.rglob("*.npy")
-        if (stamp := read_stamp(file))
+        if file.parent.suffix != ".partial" and (stamp := read_stamp(file))
     }
 
 
