@@ -12,6 +12,8 @@ from mtid_runtime.following.chains import LEAD_IN, PHASES, REST, Cells, Chains
 from mtid_runtime.following.trust import Calibration, Chance, DoneClues, calibrated, done_clues
 from mtid_runtime.routing.order import END
 
+_STEADINESS = 1.25  # how many times as likely another step must be to become `current`
+
 
 class Entry(NamedTuple):
     """A step that is done."""
@@ -33,6 +35,7 @@ class Estimate:
     before: Floats  # (S,), the probability that each step was undone then
     untold: float  # the odds that the program leaves a step untold
     begun: int | None  # the step that is told to be under way
+    shown: int | None  # the `current` of the estimate before
     fresh: float  # the probability that nothing has changed since the last second that was seen
 
     @cached_property
@@ -49,7 +52,8 @@ class Estimate:
         if self.begun is not None:
             return self.begun
         ids = self.chains.order.step_ids[self.task]
-        slot = self.under_way[ids].argmax()
+        was_shown = ids == (ids[END] if self.shown is None else self.shown)
+        slot = (self.under_way[ids] * np.where(was_shown, _STEADINESS, 1)).argmax()
         return None if slot == END else int(ids[slot])
 
     @cached_property

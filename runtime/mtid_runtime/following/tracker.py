@@ -28,6 +28,7 @@ _STATE = (
     "gap",
     "_foreign",
     "_begun",
+    "_shown",
     "_settled",
     "_undone",
     "facts",
@@ -65,6 +66,7 @@ class Tracker:
         tasks = chains.shape[0]
         self._fit, self._seconds, self.gap = np.zeros(tasks), 0.0, 0.0
         self._foreign = np.zeros(tasks, int)  # told steps that each task does not have
+        self._shown: int | None = None
         self._begun: Ints | None = None  # (C,), the id of the step that is told to be under way
         told = np.array([self._told(ids) for ids in done], int).reshape(-1, tasks).T.tolist()
         self._settled = [[Entry(step, True) for step in steps] for steps in told]
@@ -140,8 +142,10 @@ class Tracker:
         begun = None if self._begun is None else int(self._begun[task])
         fresh = math.exp(-self.gap / self.usual_seconds) if begun is None else 1.0
         past = tuple(self._settled[task]), self._undone[task], self._untold(task)
-        tasks = odds / odds.sum()
-        return Estimate(self.chains, self.calibration, self.cells, tasks, task, *past, begun, fresh)
+        state = self.cells, odds / odds.sum(), task, *past, begun, self._shown, fresh
+        estimate = Estimate(self.chains, self.calibration, *state)
+        self._shown = estimate.current
+        return estimate
 
     def _untold(self, task: int) -> float:
         """The more of the job a program has told, the lower the odds of a step that it has not."""
