@@ -28,7 +28,7 @@ _MAX_TICKS, _MAX_WORK = 8000, 2e8  # the second counts the ticks × the numbers 
 _PULL, _STRONG_PULL = 10.0, 200.0
 _LEAST_OF_PRIOR = 0.6
 _STILLEST = 2  # the percentile of motion, among the seconds of training
-_OFF_TASK = 2.0  # percent of the held-out seconds
+_OFF_TASK = 1.0  # percent of the held-out seconds
 _LEAST_OFF_TASK = 1.5
 
 _SHADED = Term("bias", -0.2), Term("logit", 0.7), Term("between steps", 0.0)
@@ -170,9 +170,11 @@ def _calibrate(outcomes: _Outcomes) -> Trust:
     return Trust(task=task, off_task=round(off_task, 5), **fitted)
 
 
-def _least_motion(videos: Mapping[int, LabelledVideo], looks: Looks, pace: Pace) -> float:
+def _least_motion(
+    videos: Mapping[int, LabelledVideo], looks: Looks, pace: Pace
+) -> tuple[float, ...]:
     motions = []
     for video in videos.values():
         eye = Eye(looks, pace)
         motions += [eye.motion(row[None]) for row in whiten(looks, video.features[:600])]
-    return round(float(np.percentile(motions, _STILLEST)), 6)
+    return tuple(np.percentile(motions, _STILLEST, axis=0).round(6).tolist())

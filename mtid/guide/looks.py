@@ -44,7 +44,7 @@ def fit_pace(videos: Sequence[Sequence[Step]], steps: int) -> Pace:
     pauses = np.clip(apart, 0, 2 * _LONGEST_LEAD_IN * usual)
     share = (np.minimum(pauses, 1).sum() + 0.5) / (len(pauses) + 1)
     pause = max(1.0, pauses.sum() / (share * (len(pauses) + 1)))
-    return Pace(tuple(means.round(3).tolist()), usual, float(share), float(pause), 0.0)
+    return Pace(tuple(means.round(3).tolist()), usual, float(share), float(pause), (0.0, 0.0))
 
 
 def cell_count(pace: Pace) -> int:

@@ -205,6 +205,40 @@ def test_time_alone_completes_nothing(router, film):
     assert (after.current, after.done) == (before.current, before.done)
 
 
+def idle(film, seconds):
+    """The scene before the job, with the noise that the training videos have."""
+    noise = np.random.RandomState(0).standard_normal((seconds, film.rows.shape[1]))
+    return film.until(0).mean(axis=0) + 0.5 * noise
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_long_wait_in_plain_view_completes_nothing(router, film, steps):
+    follower = router.follower(TEA)
+    belief = show(follower, [*film.until(steps), *idle(film, 600)])
+    assert (belief.current, belief.done) == (None, film.steps[:steps])
+    assert show(follower, film.of(steps, 6)[:-1]).done == film.steps[:5]
+
+
+def test_an_idle_scene_after_a_gap_shows_no_later_step(router, film):
+    follower = router.follower(TEA)
+    show(follower, [*film.until(1), *film.of(1)[:2]])
+    follower.wait(1000)
+    assert set(show(follower, idle(film, 8)).done) <= set(film.steps[:2])
+
+
+def test_an_idle_scene_does_not_finish_a_job_that_was_joined(router, film):
+    follower = router.follower(TEA, None)
+    for row in idle(film, 60):
+        follower.add(row)
+        assert not ((route := follower.route()).finished and passes_the_gate(route))
+
+
+def test_a_begun_step_places_a_job_that_was_joined(router, film):
+    follower = router.follower(TEA, None)
+    assert follower.begin(film.steps[0]).done == []
+    assert sorted(router.follower(TEA, None).begin(film.steps[3]).done) == sorted(film.steps[:3])
+
+
 def test_another_tasks_footage_is_noticed(router, films, film):
     other = next(one for one in films if one.task == "Repot a plant")
     follower = router.follower(TEA)

@@ -32,8 +32,8 @@ class Pace(Record):
     """Of the steps that come after a pause."""
     pause_seconds: Seconds
     """The mean length of such a pause."""
-    least_motion: Annotated[float, Field(ge=0)]
-    """A scene that changes less than this is stiller than work is, and its seconds count less."""
+    least_motion: Annotated[tuple[float, ...], Field(min_length=2, max_length=2)]
+    """Quick, and lasting. A scene with less of either is stiller than work is, and counts less."""
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ _REST_STEPS = 4.0  # how long, in steps of usual length
 _MAX_REPEATS = 32  # of a step in a history, unless more are required; this bounds the memory
 _SLIP = 0.02  # the share of next steps that follow no order
 _JUST_BEGUN = 0.1  # the probability that a job joined at an unknown point has no step behind it
+_JOINED_AT_REST = 0.2
 _NOTHING = 1e-200
 
 
@@ -62,10 +63,12 @@ class Cells(NamedTuple):
         return self.paths.history.reshape(self.best.shape)
 
     def mixed(self, other: "Cells", share: float) -> "Cells":
-        """These cells, or with probability `share` the others."""
-        ours, theirs = (1 - share) * self.best, share * other.best
+        """These cells, or with probability `share` the others, if a step is under way there."""
+        shares = np.zeros(self.best.shape[2])
+        shares[PHASES] = share
+        ours, theirs = (1 - share) * self.best, shares * other.best
         chosen = np.arange(ours.size) + ours.size * (theirs > ours).ravel()
-        undone = (1 - share) * self.undone + share * other.undone
+        undone = (1 - share) * self.undone + shares[:, None] * other.undone
         paths = self.paths.beside(other.paths).take(chosen)
         return Cells(undone, np.maximum(ours, theirs), paths)
 
@@ -75,7 +78,7 @@ class Flows(NamedTuple):
 
     hazards: Floats  # (C, S, Q), out of each cell
     starting: Floats  # (C, S, S), to each slot, of what left each slot
-    resting: Floats  # (C, S), to its own rest, of the same
+    resting: Floats  # (C, S), to its own rest, of what left each slot's last phase
     pausing: float  # to a lead-in, of what went to a slot
 
     def of_task(self, task: int) -> "Flows":
@@ -86,7 +89,8 @@ class Flows(NamedTuple):
         """For one task: from the likelihood of the future in each cell, that of a tick before."""
         born = self.pausing * later[:, LEAD_IN] + (1 - self.pausing) * later[:, 1]
         moved = np.roll(later, -1, axis=1)
-        moved[:, LAST_PHASE:] = (born @ self.starting + self.resting * later[:, REST])[:, None]
+        moved[:, LAST_PHASE:] = (born @ self.starting)[:, None]
+        moved[:, LAST_PHASE] += self.resting * later[:, REST]
         return np.asarray(later + self.hazards * (moved - later))
 
 
@@ -114,6 +118,7 @@ class Chains:
         self._rates[..., PHASES] = ((cells - 2) / seconds)[..., None]
         self._rates[..., REST] = 1 / (_REST_STEPS * pace.usual_seconds + pace.pause_seconds)
         self._anywhere = (order.possible / order.possible.sum(axis=1, keepdims=True))[:, None]
+        self._step_shares = order.is_step / np.maximum(order.is_step.sum(axis=1, keepdims=True), 1)
         self._most = max(_MAX_REPEATS, int(order.graph.times.max()))
         self._others = 1 - np.diag(np.arange(size) != END)
         self._index = np.arange(np.prod(self.shape)).reshape(self.shape)
@@ -145,18 +150,19 @@ class Chains:
         """Each task at an unknown point, with what training had usually done by then."""
         order, phases = self.order, self.shape[2] - 2
         undone = _JUST_BEGUN * self.between_steps([()] * len(sequences)).undone
-        usual = []
+        usual, is_rest = [], (self._index.ravel() + 1) % self.shape[2] == 0
         for (task, slot), step in np.ndenumerate(order.step_ids):
             videos = sequences[task]
             pasts = [v[:i] for v in videos for i, other in enumerate(v) if other == step]
             past = sorted(pasts, key=len)[len(pasts) // 2] if pasts else ()
-            usual.append((task, past, tuple(past)))
+            after = (*past, int(step)) if pasts else ()
+            usual += [(task, past, tuple(past)), (task, after, after)]
             if pasts:
                 left = np.sum([~np.isin(order.step_ids[task], past) for past in pasts], axis=0)
-                undone[task, slot, PHASES] = (
-                    (1 - _JUST_BEGUN) * left / sum(map(len, videos)) / phases
-                )
-        paths = self._paths(usual).take(self._index.ravel() // self.shape[2])
+                share = (1 - _JUST_BEGUN) * left / sum(map(len, videos))
+                undone[task, slot, PHASES] = (1 - _JOINED_AT_REST) * share / phases
+                undone[task, slot, REST] = _JOINED_AT_REST * share * self._others[slot]
+        paths = self._paths(usual).take(2 * (self._index // self.shape[2]).ravel() + is_rest)
         return Cells(undone, undone[..., END].copy(), paths)
 
     def advance(self, cells: Cells, seconds: float) -> tuple[Cells, Flows]:
@@ -175,7 +181,9 @@ class Chains:
         undone[:, :, PHASES] += moving[:, :, :LAST_PHASE]
         undone[:, :, LEAD_IN] += pausing * born
         undone[:, :, 1] += (1 - pausing) * born
-        undone[:, :, REST] += resting[..., None] * free.undone
+        # Nothing returns to a rest that it left. Otherwise the one after the last step would alone
+        # lose nothing, and any long wait would come to look like the end of the job.
+        undone[:, :, REST] += resting[..., None] * (free.undone - moving[:, :, REST])
 
         # The same flows again, in which each cell keeps only the heaviest history.
         best, source = cells.best - leading, index.copy()
@@ -185,7 +193,7 @@ class Chains:
             (PHASES, leading[..., :LAST_PHASE], index[..., :LAST_PHASE]),
             (LEAD_IN, pausing * heaviest, parent),
             (1, (1 - pausing) * heaviest, parent),
-            (REST, resting * free.best, free.source),
+            (REST, resting * leading[..., LAST_PHASE], self._completed),
         ):
             wins = weight > best[..., cell]
             np.copyto(best[..., cell], weight, where=wins)
@@ -193,10 +201,17 @@ class Chains:
         cells = Cells(undone, best, free.paths.take(source.ravel()))
         return cells, Flows(hazards, starting, resting, pausing)
 
+    def in_cells(self, evidence: Floats) -> Floats:
+        """(C, S, Q) from (A + 1, Q). A task's rests look alike, so that a wait favours none."""
+        cells = evidence.take(self.order.step_ids, axis=0)
+        resting = (cells[..., REST] * self._step_shares).sum(axis=1, keepdims=True)
+        cells[:, 1:, REST], cells[:, END] = resting, np.maximum(cells[:, END], resting)
+        return cells
+
     def weigh(self, cells: Cells, evidence: Floats) -> tuple[Cells, Floats]:
-        """The cells given log likelihoods (A + 1, Q), and each task's log likelihood."""
+        """The cells given their log likelihoods, and each task's log likelihood."""
         top = evidence.max()
-        odds = np.exp(np.maximum(evidence - top, -100)).take(self.order.step_ids, axis=0)
+        odds = np.exp(np.maximum(evidence - top, -100))
         total, best = np.einsum("csq,csq->c", cells.mass, odds), cells.best * odds
         undone = cells.undone * (odds / total[:, None, None])[..., None]
         best /= best.max(axis=(1, 2), keepdims=True)

@@ -18,8 +18,8 @@ def smooth(chains: Chains, glimpses: Iterable[Glimpse], task: int) -> Floats:
     cells, ticks = chains.between_steps([()] * chains.shape[0]), []
     for glimpse in glimpses:
         cells, flows = chains.advance(cells, glimpse.seconds)
-        cells, _ = chains.weigh(cells, glimpse.cells)
-        evidence = glimpse.cells[chains.order.step_ids[task]]
+        cells, _ = chains.weigh(cells, everywhere := chains.in_cells(glimpse.cells))
+        evidence = everywhere[task]
         ticks.append((cells.mass[task].copy(), evidence - evidence.max(), flows.of_task(task)))
     future = np.full(chains.shape[1:], _CUT_SHORT)
     future[:, LAST_PHASE:] += chains.upcoming(cells)[task, :, END, None]

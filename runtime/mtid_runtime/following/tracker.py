@@ -18,7 +18,7 @@ from mtid_runtime.routing.order import END
 _FIT_STEPS = 12.0  # of usual length, over which a task's fit fades
 _MOST_BEHIND = 30.0  # so that a task which begins to fit is soon noticed
 _GAP_TICKS = 8
-_MOVED_ON = 0.3  # the probability that the job went on through a gap
+_MOVED_ON = 0.05  # the probability that the job went on through a gap
 _MISJUDGED = 0.02  # the weight of a cell that a told fact contradicts
 _SEEN_AGAIN = 0.7  # the probability of a repeat that only the camera saw
 # What a stream changes, besides the cells and the eye.
@@ -82,14 +82,15 @@ class Tracker:
         gap, self.gap, chains = self.gap, 0.0, self.chains
         if self._begun is not None:
             return
-        if gap:  # Evidence decides whether the job went on or stood still.
-            moved, ticks = self.cells, min(math.ceil(gap), _GAP_TICKS)
+        cells = chains.advance(self.cells, glimpse.seconds)[0]
+        if gap:  # Only the sight of a later step can show that the job went on meanwhile.
+            moved, ticks = cells, min(math.ceil(gap), _GAP_TICKS)
             for _ in range(ticks):
                 moved, _ = chains.advance(moved, min(gap / ticks, self.usual_seconds))
-            self.cells = self.cells.mixed(moved, _MOVED_ON)
+            cells = cells.mixed(moved, _MOVED_ON)
         evidence = glimpse.cells.copy()  # A step that was told done may well be in view still.
         evidence[-1] = evidence[[-1, *self._just_done]].max()
-        self.cells, fit = chains.weigh(chains.advance(self.cells, glimpse.seconds)[0], evidence)
+        self.cells, fit = chains.weigh(cells, chains.in_cells(evidence))
         fit += self._fit * math.exp(-glimpse.seconds / (_FIT_STEPS * self.usual_seconds))
         self._fit = np.maximum(fit - fit[self._order.videos > 0].max(), -_MOST_BEHIND)
         self._seconds += glimpse.seconds
@@ -161,8 +162,10 @@ class Tracker:
     def _settle(self, steps: Ints, finished: bool) -> None:
         self.facts += finished
         undone, going_on = np.empty_like(self._undone), np.empty(self.chains.shape)
+        following = self.chains.upcoming(self.cells)
         for task, step in enumerate(steps.tolist()):
-            seen, slot = self._seen_before(task, step, finished), self._order.slots[task, step]
+            seen = self._seen_before(task, step, finished, following[task])
+            slot = self._order.slots[task, step]
             entries = self._settled[task]
             entries += [Entry(other, False) for other in seen.steps]
             begun = self._begun is not None and self._begun[task] == step
@@ -182,7 +185,7 @@ class Tracker:
         self.cells = self.chains.between_steps(histories, undone, going_on)
         self._undone, self.gap = undone, 0.0
 
-    def _seen_before(self, task: int, step: int, finished: bool) -> _Seen:
+    def _seen_before(self, task: int, step: int, finished: bool, following: Floats) -> _Seen:
         order, mass, settled = self._order, self.cells.mass[task], self._settled[task]
         slot, phases = order.slots[task, step], mass.shape[1] - 2
         others = np.zeros(mass.shape)  # the phases of other steps than the told one
@@ -196,7 +199,7 @@ class Tracker:
             agrees += (saw_it := counts > counts[END, REST])
             through[saw_it] = 0
         else:
-            agrees[:, LAST_PHASE:] = 1
+            agrees[:, LAST_PHASE:] += following[:, slot, None]
         agrees[slot] = 1
         agrees /= (mass * agrees).sum()
         undone = np.einsum("sq,sqa->a", agrees, self.cells.undone[task])
