@@ -1,6 +1,8 @@
 """Read text and JSON files in the encodings that editors and spreadsheets save."""
 
 import json
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ MAX_TEXT_BYTES = 64 * 2**20
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 # chardet expects prose, and digits or punctuation mislead it. So it is shown letters for those.
 _AS_LETTERS = bytes.maketrans(b"\t\r\n" + bytes(range(26, 128)), b"a" * 105)
+_CONTROL = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x19]")  # as in UTF-16, or a binary file
 
 
 def check_size(path: Path, size: int) -> None:
@@ -31,11 +34,9 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from None
     check_size(path, len(content))
-    encoding = require("chardet").detect(
-        content.translate(_AS_LETTERS), include_encodings=_ENCODINGS, max_bytes=len(content) + 1
-    )["encoding"]
+    encoding = _encoding(content)
     try:
-        text = content.decode(str(encoding))
+        text = content.decode(encoding)
     except (UnicodeError, LookupError):
         text = "\0"
     if "\0" in text or text.startswith("ï»¿"):  # marked as UTF-8, but damaged
@@ -46,6 +47,18 @@ def read_text(path: Path) -> str:
     if encoding == "Windows-1252" and not content.isascii():
         log.info("%s is not UTF-8, so it was read as Windows-1252.", path)
     return text.lstrip("\ufeff").rstrip("\x1a")
+
+
+def _encoding(content: bytes) -> str:
+    """UTF-8, which is what MTID writes, is read on a robot too, where there is no chardet."""
+    with suppress(UnicodeError):
+        if not _CONTROL.search(content):
+            content.decode("utf-8")
+            return "utf-8"
+    found = require("chardet").detect(
+        content.translate(_AS_LETTERS), include_encodings=_ENCODINGS, max_bytes=len(content) + 1
+    )
+    return str(found["encoding"])
 
 
 def read_json(path: Path) -> Any:

@@ -153,7 +153,7 @@ def test_a_warning_reaches_the_terminal(cli, expand, tmp_path):
     [
         ("mtid", "train --data DATA --out NEW", 1),
         ("export", "--ckpt CKPT", 1),
-        ("mtid", "data DATA", 1),
+        ("mtid", "data DATA", 0),
         ("mtid", "settings", 0),
         ("bench", "selftest BUNDLE", 0),
         ("bench", "latency BUNDLE --runs 1 --threads 1", 0),

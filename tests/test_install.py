@@ -161,11 +161,12 @@ def check_plain(run, bundle, checkpoint, tmp_path, at_floors):
     assert "p99" in run("mtid-bench", "latency", moved, "--runs=2").stdout
     example = CHECKOUT / "examples/worker_thread.py"
     assert ">" in run("python", example, moved, "start.npy", "goal.npy").stdout
+    not_utf_8 = write_dataset(tmp_path, labels({"a": "xyz"}).encode("utf-16"))
     for refused, fix in [
         ((*command, "--backend=tensorrt"), 'pip install ".[jetson]"'),
         (("mtid-build", moved), "TensorRT is not installed"),
         (("mtid-export", "--ckpt=m.pt"), 'pip install ".[all]"'),
-        (("mtid", "data", write_dataset(tmp_path, labels({"a": "xyz"}))), 'pip install ".[all]"'),
+        (("mtid", "data", not_utf_8), 'pip install ".[all]"'),
     ]:
         (message,) = run(*refused, status=1).stderr.splitlines()
         assert fix in message

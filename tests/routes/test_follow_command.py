@@ -62,9 +62,13 @@ def test_a_checkpoint_follows_as_its_bundle_does(cli, follow, guide_file, video,
         assert cli("mtid", "follow", STORED / old, source).refused("mtid guide --ckpt")
 
 
-def test_a_bundle_follows_without_pytorch(guide_bundle, video, tmp_path):
-    arguments = ["follow", guide_bundle.root, saved(tmp_path / "a.npy", video.features)]
-    assert "pour water" in run_without(["torch", "onnx"], "mtid", arguments).stdout
+def test_a_bundle_labels_a_dataset_without_the_training_extra(guide_bundle, video, tmp_path):
+    saved(tmp_path / "features/café.npy", video.features)
+    (tmp_path / "dataset.json").write_text(json.dumps({"fps": 1}))
+    (steps := tmp_path / "steps.csv").write_text("video,task,step,start,end\ncafé,,,,\n", "utf-8")
+    arguments = ["follow", guide_bundle.root, tmp_path, "--out", steps]
+    assert "pour water" in run_without(["torch", "onnx", "chardet"], "mtid", arguments).stdout
+    assert "pour water" in steps.read_text("utf-8")
 
 
 def test_features_are_read_at_their_own_rate(follow, video, tmp_path):
