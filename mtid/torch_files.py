@@ -14,10 +14,13 @@ import torch
 
 from mtid_runtime.core.atomic import publish
 from mtid_runtime.errors import CheckpointError
+from mtid_runtime.vision.media import USUAL_VIDEO_SUFFIXES
 
 # The file ends in a zip comment: this mark, then the SHA-256 of every byte before the digest.
 _SEAL = b"sha256:"
 _DIGEST_LENGTH = 64
+# What stands in a checkpoint's place when a command's arguments are swapped.
+_OTHER_FILES = (".csv", ".json", ".npy", ".npz", ".bag", ".mcap", *USUAL_VIDEO_SUFFIXES)
 
 
 def write_torch_file(content: dict[str, Any], path: Path, keep_as: Path | None = None) -> None:
@@ -56,6 +59,10 @@ def read_torch_file(path: Path) -> dict[str, Any]:
                 f"{path} asks for {asked[1]}, and a checkpoint may hold only tensors, arrays "
                 "and plain values. Nothing was executed."
             ) from None
+        if path.suffix.lower() in _OTHER_FILES:
+            raise CheckpointError(
+                f"{path} is not a checkpoint. Give the file that `mtid train` wrote here."
+            ) from error
         raise CheckpointError(
             f"{path} is truncated, altered or not a PyTorch checkpoint. Copy it again."
         ) from error

@@ -95,6 +95,7 @@ def test_what_we_did_not_write_is_left_alone(cli, expand, tmp_path, line, kind):
         ("mtid data DATA --horizon 17", "3 to 16"),
         ("mtid data NEW", "not a folder"),
         ("mtid data VIDEOS", "holds no dataset"),
+        ("mtid train --data VIDEOS --out NEW", "`mtid features` makes a dataset"),
         ("mtid train --data DATA --out NEW --horizon 2", "3 to 16"),
         ("mtid train --data DATA --out NEW --horizon 7", "no usable video"),
         ("mtid train --data DATA --out NEW --train-steps 0", "train_steps"),

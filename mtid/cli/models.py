@@ -95,7 +95,8 @@ def guide_command(
     if as_json:
         print_json({"checkpoint": str(out), "model": model.config.model})
         return
-    say(f"Wrote {out}: the planner of {ckpt}, with a guide.")
+    planner = "" if model.config.model == "guide" else f"the planner of {ckpt}, with "
+    say(f"Wrote {out}: {planner}a new guide.")
     say(f"Next: {command_line('mtid-export', '--ckpt', out)}")
 
 

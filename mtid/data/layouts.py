@@ -8,7 +8,10 @@ from mtid.data.benchmarks import coin, niv
 from mtid.data.benchmarks.crosstask import read_crosstask
 from mtid.data.catalog import Catalog
 from mtid.data.recordings import read_recordings, steps_files
+from mtid.footage.bags import bag_stem
+from mtid.footage.lerobot import is_dataset
 from mtid_runtime.errors import DataError
+from mtid_runtime.vision.media import USUAL_VIDEO_SUFFIXES
 
 DataSource = str | Path | Catalog
 
@@ -46,6 +49,8 @@ def _near_miss(root: Path) -> str:
         return " Give its folder, or give a file of labels to `mtid convert`."
     if inner := next(root.glob("*/steps.csv"), None):
         return f" There is one in {inner.parent}."
+    if is_dataset(root):
+        return " This is a LeRobot dataset: give it to `mtid convert` and `mtid features` first."
     entries = sorted(root.glob("*"), key=lambda path: ("step" not in path.name.lower(), path))
     for path in entries:
         if _LIKE_LABELS.search(path.name) and path.name.lower() != "dataset.json":
@@ -53,4 +58,7 @@ def _near_miss(root: Path) -> str:
                 f" There is {path.name}: if it holds the labels, save them as steps.csv or give "
                 "them to `mtid convert`."
             )
+    for path in entries:
+        if bag_stem(path) or path.suffix.lower() in USUAL_VIDEO_SUFFIXES:
+            return f" There is {path.name}: `mtid features` makes a dataset of videos or bags."
     return ""

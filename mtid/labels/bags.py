@@ -56,9 +56,14 @@ FORMAT = Format("ROS bags", "ROS bags", _read, ("topic",), find=_find)
 
 def _strings(bag: Bag, wanted: str | None) -> Said:
     if wanted is None:  # a lone topic of strings is as likely to be /robot_description
+        if not (topics := bag.topics(_STRING)):
+            raise InputError(
+                f"{bag} has no topic of strings, so it names no steps. Run `mtid features` on it, "
+                "and fill in the steps.csv that this writes."
+            )
         raise InputError(
             f"{bag} needs --topic, with the topic whose strings name the steps. Its topics of "
-            f"strings: {', '.join(bag.topics(_STRING)) or 'none'}."
+            f"strings: {', '.join(topics)}."
         )
     topic, strings = bag.topic_named(wanted, "strings", _STRING), []
     bag.warn_if_cut_off()

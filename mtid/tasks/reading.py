@@ -85,7 +85,9 @@ def read_tasks(
         try:
             if not task_cell and len(tasks) > 1:
                 lacks = "task is empty" if "task" in table.titles else "no column is named task"
-                raise ValueError(f"{lacks}, and there are {len(tasks)}. Name one on every row")
+                raise ValueError(
+                    f"{lacks}, and the dataset has {len(tasks)} tasks. Name one on every row"
+                )
             if not step_cell:
                 raise ValueError("step is empty. Fill it in on every row")
             task = task_names.id(task_cell) if task_cell else 0

@@ -10,11 +10,11 @@ class InputError(MtidError, ValueError):
 
 
 class NoRouteError(InputError):
-    """A goal, a task and steps to avoid that no route can meet together."""
+    """A goal that is outside the task or too far away, or a task that no video shows."""
 
 
 class CameraError(InputError):
-    """A live camera that has not yet shown three sound seconds, or has stopped."""
+    """A live camera that has not yet shown three sound seconds, or has a fault."""
 
 
 class DamagedPictureError(InputError):

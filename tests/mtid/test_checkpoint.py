@@ -33,6 +33,12 @@ def test_any_altered_byte_is_noticed(path, position):
         load_checkpoint(path)
 
 
+def test_another_kind_of_file_is_not_called_damaged(tmp_path):
+    (table := tmp_path / "tasks.csv").write_text("task,step,needs\n")
+    with pytest.raises(CheckpointError, match=r"tasks\.csv is not a checkpoint"):
+        load_checkpoint(table)
+
+
 @pytest.mark.parametrize("length", [0, 100, -500, -71, -30, -1])
 def test_a_truncated_file_is_refused(path, length):
     path.write_bytes(path.read_bytes()[:length])

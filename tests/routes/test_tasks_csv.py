@@ -82,7 +82,7 @@ def test_the_only_task_needs_no_name_and_a_name_means_the_tasks_own_step(file):
         (CLEAN + "Tea,stirr,,", "line 6: unknown step 'stirr'. The closest in the dataset: 'stir'"),
         (CLEAN + "Tee,stir,,", "line 6: unknown task 'Tee'"),
         (CLEAN + "Tea,stir,pour; =boil,", "line 6: .* a row of its own"),
-        (CLEAN + ",stir,,", "line 6: task is empty"),
+        (CLEAN + ",stir,,", "line 6: task is empty, and the dataset has 2 tasks"),
         (CLEAN + "Tea,,pour,", "line 6: step is empty"),
         (CLEAN + "Tea,pour,stir,1", "line 6: times is 1 for 'pour', but 2 on line 3"),
         *((f"{CLEAN}Tea,stir,,{n}", f"line 6: times is '{n}'") for n in (-1, 1.5, "no", 1001)),

@@ -121,6 +121,12 @@ def test_the_topic_of_steps_is_never_guessed(cli, tmp_path):
     assert cli(*convert).status == 0 and steps(tmp_path / "out", "step") == [("pour",)]
 
 
+def test_a_bag_without_strings_is_not_asked_for_a_topic(cli, tmp_path):
+    write_mcap(tmp_path / "a.mcap", recorded(clock(10)))
+    outcome = cli("mtid", "convert", tmp_path / "a.mcap", "--out", tmp_path / "out")
+    assert outcome.refused("no topic of strings", "mtid features") and "--topic" not in outcome.err
+
+
 def test_one_bag_labels_its_video_among_those_of_a_folder(cli, encoder, tmp_path):
     labels = said((4, "a"), (8, "b"), (12, "c"))
     bag = write_mcap(tmp_path / "bags/day/a.mcap", in_order(recorded(clock(160)), labels))

@@ -283,6 +283,11 @@ def test_pictures_across_row_groups(dataset):
     assert shown(root) == SHOWN
 
 
+def test_training_on_the_dataset_itself_names_the_commands_that_come_first(cli, dataset, tmp_path):
+    outcome = cli("mtid", "train", "--data", dataset("v2.1"), "--out", tmp_path / "a.pt")
+    assert outcome.refused("a LeRobot dataset", "mtid convert", "mtid features")
+
+
 def test_files_that_are_not_there_are_named(cli, dataset, encoder, tmp_path):
     root = dataset("v2.1")
     first, second, third = sorted(root.rglob("*.mp4"))
