@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -65,6 +66,15 @@ def test_the_loop_carries_out_the_task_or_stops_where_it_is_blocked(
     )
     assert robot.done == STEPS[:failing] and names["route"].finished == (failing is None)
     assert set(names["route"].blocked) == set(STEPS[len(robot.done) :])
+
+
+def test_the_follower_names_each_step_of_a_recording(blocks_bundle, capsys):
+    seconds = np.load(min((blocks_bundle.root.parent / "data/features").glob("stack*.npy")))
+    (example,) = programs(ROOT / "docs/following.md")
+    run(example.replace('"Make tea"', repr(TASK)), blocks_bundle, seconds=seconds)
+    printed = capsys.readouterr().out.splitlines()
+    assert printed[0] == f"[] None {STEPS}"
+    assert f"{STEPS[:2]} {STEPS[2]} {STEPS[2:]}" in printed
 
 
 def test_the_rolling_buffer_gives_a_plan(blocks_bundle, planner, tmp_path, monkeypatch):
