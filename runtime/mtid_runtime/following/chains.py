@@ -25,6 +25,7 @@ _REST_SHARE = 0.03  # of the pauses, which go on for long
 _REST_STEPS = 4.0  # how long, in steps of usual length
 _MAX_REPEATS = 32  # of a step in a history, unless more are required; this bounds the memory
 _SLIP = 0.02  # the share of next steps that follow no order
+_OVERLOOKED = 0.6  # the probability that a usual forerunner, if it seems undone, was only missed
 _JUST_BEGUN = 0.1  # the probability that a job joined at an unknown point has no step behind it
 _JOINED_AT_REST = 0.2
 _NOTHING = 1e-200
@@ -121,6 +122,8 @@ class Chains:
         self._step_shares = order.is_step / np.maximum(order.is_step.sum(axis=1, keepdims=True), 1)
         self._most = max(_MAX_REPEATS, int(order.graph.times.max()))
         self._others = 1 - np.diag(np.arange(size) != END)
+        forerunners = order.over * order.is_step[..., None] * (1 - np.eye(size))
+        self._left_out = 1 - _OVERLOOKED * forerunners  # [task, after, step]
         self._index = np.arange(np.prod(self.shape)).reshape(self.shape)
         self._tasks = np.arange(tasks)[:, None]
         # The rest describe each slot's last phase, in a row.
@@ -256,7 +259,8 @@ class Chains:
         ending, resting = best[..., LAST_PHASE], best[..., REST]
         source = np.where(resting > ending, self._index[..., REST], self._completed)
         undone = undone[:, :, LAST_PHASE] * self._others + undone[:, :, REST]
-        chances = (undone / (undone[..., END, None] + _NOTHING) + 1e-9).astype(np.float32)
+        chances = self._left_out * undone / (undone[..., END, None] + _NOTHING)
+        chances = (chances + 1e-9).astype(np.float32)
         progress = order.doubtful(paths.context.take(source), paths.counts.take(source, 0), chances)
         logits = self._logits(progress, 0).reshape(undone.shape)
         odds = np.exp(logits - logits.max(axis=2, keepdims=True))
