@@ -28,7 +28,7 @@ _MAX_TICKS, _MAX_WORK = 8000, 2e8  # the second counts the ticks × the numbers 
 _PULL, _STRONG_PULL = 10.0, 200.0
 _LEAST_OF_PRIOR = 0.6
 _STILLEST = 2  # the percentile of motion, among the seconds of training
-_OFF_TASK = 1.0  # percent of the held-out seconds
+_OFF_TASK = 2.0  # percent of the held-out seconds
 _LEAST_OFF_TASK = 1.5
 
 _SHADED = Term("bias", -0.2), Term("logit", 0.7), Term("between steps", 0.0)
