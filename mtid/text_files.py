@@ -1,12 +1,9 @@
 """Read text and JSON files in the encodings that editors and spreadsheets save."""
 
 import json
-import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mtid_runtime.core.extras import require
 from mtid_runtime.core.progress import log
 from mtid_runtime.errors import DataError
 
@@ -15,7 +12,6 @@ MAX_TEXT_BYTES = 64 * 2**20
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 # chardet expects prose, and digits or punctuation mislead it. So it is shown letters for those.
 _AS_LETTERS = bytes.maketrans(b"\t\r\n" + bytes(range(26, 128)), b"a" * 105)
-_CONTROL = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x19]")  # as in UTF-16, or a binary file
 
 
 def check_size(path: Path, size: int) -> None:
@@ -28,15 +24,19 @@ def check_size(path: Path, size: int) -> None:
 
 def read_text(path: Path) -> str:
     """Decode UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    import chardet  # here, since the offline GPU check reads no text and goes without it
+
     try:
         with path.open("rb") as file:
             content = file.read(MAX_TEXT_BYTES + 1)
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from None
     check_size(path, len(content))
-    encoding = _encoding(content)
+    encoding = chardet.detect(
+        content.translate(_AS_LETTERS), include_encodings=_ENCODINGS, max_bytes=len(content) + 1
+    )["encoding"]
     try:
-        text = content.decode(encoding)
+        text = content.decode(str(encoding))
     except (UnicodeError, LookupError):
         text = "\0"
     if "\0" in text or text.startswith("ï»¿"):  # marked as UTF-8, but damaged
@@ -47,18 +47,6 @@ def read_text(path: Path) -> str:
     if encoding == "Windows-1252" and not content.isascii():
         log.info("%s is not UTF-8, so it was read as Windows-1252.", path)
     return text.lstrip("\ufeff").rstrip("\x1a")
-
-
-def _encoding(content: bytes) -> str:
-    """UTF-8, which is what MTID writes, is read on a robot too, where there is no chardet."""
-    with suppress(UnicodeError):
-        if not _CONTROL.search(content):
-            content.decode("utf-8")
-            return "utf-8"
-    found = require("chardet").detect(
-        content.translate(_AS_LETTERS), include_encodings=_ENCODINGS, max_bytes=len(content) + 1
-    )
-    return str(found["encoding"])
 
 
 def read_json(path: Path) -> Any:

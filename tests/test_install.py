@@ -108,7 +108,7 @@ def test_the_plain_and_video_installs_plan(robot, bundle, checkpoint, camera_bun
     run, install, at_floors = robot
     packages = install()
     assert "numpy==1." in packages
-    assert not re.search(r"^(torch|onnx|av|chardet)==", packages, re.MULTILINE)
+    assert not re.search(r"^(torch|onnx|av)==", packages, re.MULTILINE)
     check_plain(run, bundle, checkpoint, tmp_path, at_floors)
     install("video")
     check_video(run, camera_bundle, tmp_path)
@@ -161,12 +161,12 @@ def check_plain(run, bundle, checkpoint, tmp_path, at_floors):
     assert "p99" in run("mtid-bench", "latency", moved, "--runs=2").stdout
     example = CHECKOUT / "examples/worker_thread.py"
     assert ">" in run("python", example, moved, "start.npy", "goal.npy").stdout
-    not_utf_8 = write_dataset(tmp_path, labels({"a": "xyz"}).encode("utf-16"))
+    dataset = write_dataset(tmp_path, labels({"a": "xyz"}).encode("utf-16"))
+    assert json.loads(run("mtid", "data", dataset, "--json").stdout)
     for refused, fix in [
         ((*command, "--backend=tensorrt"), 'pip install ".[jetson]"'),
         (("mtid-build", moved), "TensorRT is not installed"),
         (("mtid-export", "--ckpt=m.pt"), 'pip install ".[all]"'),
-        (("mtid", "data", not_utf_8), 'pip install ".[all]"'),
     ]:
         (message,) = run(*refused, status=1).stderr.splitlines()
         assert fix in message

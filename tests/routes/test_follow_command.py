@@ -67,7 +67,7 @@ def test_a_bundle_labels_a_dataset_without_the_training_extra(guide_bundle, vide
     (tmp_path / "dataset.json").write_text(json.dumps({"fps": 1}))
     (steps := tmp_path / "steps.csv").write_text("video,task,step,start,end\ncafé,,,,\n", "utf-8")
     arguments = ["follow", guide_bundle.root, tmp_path, "--out", steps]
-    assert "pour water" in run_without(["torch", "onnx", "chardet"], "mtid", arguments).stdout
+    assert "pour water" in run_without(["torch", "onnx"], "mtid", arguments).stdout
     assert "pour water" in steps.read_text("utf-8")
 
 

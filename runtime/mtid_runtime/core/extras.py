@@ -14,7 +14,6 @@ EXTRA_OF_MODULE = {
     "rosbags": "robot-data",
     "ruamel": "robot-data",
     "zstandard": "robot-data",
-    "chardet": "all",
     "huggingface_hub": "all",
     "jinja2": "all",
     "markupsafe": "all",
