@@ -17,6 +17,7 @@ from mtid.guide.calibration import calibrate
 from mtid.guide.examples import Examples, fit_embedding, read_examples
 from mtid.guide.familiarity import fit_familiarity
 from mtid.guide.following import Fold, fit_follower
+from mtid.guide.looks import Space
 from mtid.guide.model import Guide, Heads
 from mtid.guide.prototypes import fit_prototypes, name_likeness
 from mtid.guide.regression import Regression
@@ -99,7 +100,7 @@ def fit_guide(
         [Fold(Scoring(order, weights), folds == fold) for fold, order in orders.items()],
         stream.permutation(examined).tolist(),
         alike.numpy(),
-        (embedding.mean.numpy(), embedding.axes.numpy()),
+        Space(embedding.mean.numpy(), embedding.axes.numpy(), familiar.directions.numpy()),
         len(tasks),
     )
     return Guide(knowledge, embedding, heads, familiar.directions, follower)

@@ -9,7 +9,7 @@ import numpy as np
 from mtid.data.catalog import Step
 from mtid.data.dataset import LabelledVideo
 from mtid.guide.logistic import fit_binary, fit_choice
-from mtid.guide.looks import Pieces, cut, fit_looks, fit_pace
+from mtid.guide.looks import Pieces, Space, cut, fit_looks, fit_pace
 from mtid_runtime.bundle.follower import FollowerSpec, Looks, Pace, StoredFollower, Trust
 from mtid_runtime.bundle.knowledge import Term
 from mtid_runtime.core.arrays import Array, Floats
@@ -94,14 +94,14 @@ def fit_follower(
     folds: Sequence[Fold],
     examined: Sequence[int],
     names: Floats,
-    components: tuple[Floats, Floats],
+    space: Space,
     tasks: int,
 ) -> StoredFollower:
     """`labels` are the videos' steps, and `examined` those that may be followed, the first first.
 
-    `names` is `name_likeness`, and `components` the guide's mean (W,) and axes (W, D).
+    `names` is `name_likeness`.
     """
-    (mean, axes), pace = components, fit_pace(labels, len(names) - 1)
+    pace = fit_pace(labels, len(names) - 1)
     stride = max(1, int(pace.usual_seconds / _TICKS_PER_STEP))
     size = max((fold.scoring.order.size for fold in folds), default=1)
     ticks = np.array([labels[index][-1].end / stride for index in examined])
@@ -114,12 +114,13 @@ def fit_follower(
     pieces: list[Pieces] = []
     kept: dict[int, LabelledVideo] = {}
     for index, video in enumerate(videos):
-        pieces.append(cut(video.task, (video.features - mean) @ axes, video.steps, pace))
+        rows = (video.features - space.mean) @ space.axes
+        pieces.append(cut(video.task, rows, video.steps, pace))
         if index in chosen or not (chosen or kept):
             kept[index] = video
 
     def looks_of(videos: Sequence[Pieces]) -> Looks:
-        return fit_looks(videos, pace, tasks, names, mean, axes)
+        return fit_looks(videos, pace, tasks, names, space)
 
     outcomes = _Outcomes()
     for scoring, held_out in folds:

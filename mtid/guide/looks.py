@@ -21,6 +21,14 @@ _SHRINKAGE, _TASK_SHRINKAGE = 0.8, 1.0  # of a covariance, towards a sphere
 _BEGINNINGS = (0.05, 0.1, 0.2, 0.4, 0.7, 1.0)  # shares of a video, whose means show its task
 
 
+class Space(NamedTuple):
+    """What a follower takes over from its guide. `Looks` begins with the same fields."""
+
+    mean: Floats
+    axes: Floats
+    references: Floats
+
+
 class Pieces(NamedTuple):
     """A video of n steps, cut into its cells, in the D components of the guide."""
 
@@ -83,9 +91,9 @@ def cut(task: int, rows: Floats, steps: Sequence[Step], pace: Pace) -> Pieces:
 
 
 def fit_looks(
-    videos: Sequence[Pieces], pace: Pace, tasks: int, names: Floats, mean: Floats, axes: Floats
+    videos: Sequence[Pieces], pace: Pace, tasks: int, names: Floats, space: Space
 ) -> Looks:
-    """`names` is `name_likeness`. `mean` (W,) and `axes` (W, D) are those of the pieces."""
+    """`names` is `name_likeness`, and `space` is that of the pieces."""
     step, cell, means, weights = (
         np.concatenate([getattr(video, part) for video in videos])
         for part in ("step", "cell", "means", "weights")
@@ -106,12 +114,12 @@ def fit_looks(
     )
     task_whitening = _whitening(beginnings - of_task[task], np.ones(len(task)), _TASK_SHRINKAGE)
     arrays = (
-        axes @ whitening,
+        space.axes @ whitening,
         unit(looks @ whitening),
         task_whitening,
         unit(of_task @ task_whitening),
     )
-    return Looks(*(np.ascontiguousarray(array, np.float32) for array in (mean, *arrays)))
+    return Looks(*(np.ascontiguousarray(array, np.float32) for array in (*space, *arrays)))
 
 
 def _typical(sums: Floats, counts: Floats, names: Floats) -> Floats:

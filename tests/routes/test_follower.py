@@ -17,6 +17,8 @@ from mtid_runtime.bundle import FOLLOWER
 from mtid_runtime.errors import BundleError, InputError
 from mtid_runtime.following import chains
 from mtid_runtime.following.model import FollowerModel
+from mtid_runtime.following.scene import familiarity
+from mtid_runtime.routing.evidence import Familiarity
 from tests.test_stored_formats import FORMAT_2
 
 TEA = "Make tea"
@@ -237,6 +239,14 @@ def test_a_begun_step_places_a_job_that_was_joined(router, film):
     follower = router.follower(TEA, None)
     assert follower.begin(film.steps[0]).done == []
     assert sorted(router.follower(TEA, None).begin(film.steps[3]).done) == sorted(film.steps[:3])
+
+
+def test_a_row_is_as_familiar_as_the_guide_finds_it(guide, film):
+    for row in (*film.rows[::5], 0 * film.rows[0], -3 * film.rows[9]):
+        ours = familiarity(row, guide.stored_follower.looks)
+        theirs = Familiarity.of(guide.evidence(np.tile(row, (1, 3))))
+        assert ours.likeness == pytest.approx(theirs.likeness[0], abs=1e-5)
+        assert ours.log_size == pytest.approx(theirs.log_size, abs=1e-5)
 
 
 def test_another_tasks_footage_is_noticed(router, films, film):

@@ -60,6 +60,8 @@ class Looks(NamedTuple):
     """How rows of W features look, in D whitened components."""
 
     mean: Floats  # (W,)
+    axes: Floats  # (W, D), the guide's, before whitening
+    references: Floats  # (2, D, R), its directions of training observations on those axes
     whitening: Floats  # (W, D)
     cells: Floats  # (A + 1, Q, D), unit vectors, apart from the room
     task_whitening: Floats  # (D, D)
@@ -86,6 +88,8 @@ def restore_follower(
     cells, kept = looks.cells.shape[1:] if looks.cells.ndim == 3 else (0, 0)
     shapes = (
         (width,),
+        (width, kept),
+        (2, kept, max(1, looks.references.shape[-1])),
         (width, kept),
         (steps + 1, cells, kept),
         (kept, kept),

@@ -49,9 +49,10 @@ class Follower:
 
     def add(self, row: ArrayLike) -> Belief:
         """Take the next second's features."""
-        values = as_row(row, self._tracker.width, "row").copy()
+        looks = self._tracker.looks
+        values = as_row(row, len(looks.mean), "row").copy()
         with self._lock:
-            self._scene = self._scene.after(values, self._router)
+            self._scene = self._scene.after(values, looks, self._router)
             if self._scene.familiar:
                 self._tracker.see(values[None])
             else:

@@ -108,8 +108,9 @@ class FollowerModel:
         ]
 
     def _familiar(self, rows: Floats) -> Array:
+        looks, router = self._stored.looks, self._router
         scenes = accumulate(
-            rows, lambda scene, row: scene.after(row, self._router), initial=Scene()
+            rows, lambda scene, row: scene.after(row, looks, router), initial=Scene()
         )
         return np.array([scene.familiar for scene in scenes][1:])
 

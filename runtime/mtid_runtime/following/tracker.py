@@ -62,7 +62,7 @@ class Tracker:
     ) -> None:
         self.chains, self._order, self.calibration = chains, chains.order, calibration
         self.eye = Eye(stored.looks, stored.spec.pace)
-        self.width, self.usual_seconds = len(stored.looks.mean), stored.spec.pace.usual_seconds
+        self.looks, self.usual_seconds = stored.looks, stored.spec.pace.usual_seconds
         tasks = chains.shape[0]
         self._fit, self._seconds, self.gap = np.zeros(tasks), 0.0, 0.0
         self._foreign = np.zeros(tasks, int)  # told steps that each task does not have

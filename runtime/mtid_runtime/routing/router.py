@@ -122,10 +122,13 @@ class Router:
             verdicts += map(all, self._familiar(Familiarity.of(ends)).T.tolist())
         return verdicts
 
-    def recognises(self, observations: Floats, leeway: float = 0.0) -> Flags:
-        """For each of (n, O), whether it is like the training data, give or take a share."""
-        seen = Familiarity.of(self._evidence(observations))
-        return self._familiar(seen._replace(likeness=seen.likeness / (1 - leeway)))
+    def recognises(self, observations: Floats) -> Flags:
+        """For each of (n, O), whether it is like the training data."""
+        return self._familiar(Familiarity.of(self._evidence(observations)))
+
+    def admits(self, features: Floats, seen: Familiarity) -> Flags:
+        """The same, for n observations or rows whose familiarity is already known."""
+        return self._familiar(seen) & ~off_scale(features, self._feature_rms)
 
     def read(self, values: Floats) -> Evidence:
         """The network's output for one observation, (E,), part by part."""
