@@ -161,8 +161,9 @@ def check_plain(run, bundle, checkpoint, tmp_path, at_floors):
     assert "p99" in run("mtid-bench", "latency", moved, "--runs=2").stdout
     example = CHECKOUT / "examples/worker_thread.py"
     assert ">" in run("python", example, moved, "start.npy", "goal.npy").stdout
-    dataset = write_dataset(tmp_path, labels({"a": "xyz"}).encode("utf-16"))
-    assert json.loads(run("mtid", "data", dataset, "--json").stdout)
+    steps = labels({"a": "vwxyz", "b": "zyxwv"}, b="test").encode("utf-16")
+    summary = run("mtid", "data", write_dataset(tmp_path, steps), "--json").stdout
+    assert json.loads(summary)["step_names"] == list("vwxyz")
     for refused, fix in [
         ((*command, "--backend=tensorrt"), 'pip install ".[jetson]"'),
         (("mtid-build", moved), "TensorRT is not installed"),
