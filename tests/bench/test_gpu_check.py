@@ -33,7 +33,7 @@ class Replay:
 def job(trained, monkeypatch, tmp_path):
     """Training gives the session's model at once."""
 
-    def train(data, horizon, out, *, preset, device):
+    def train(data, horizon, out, *, preset, settings, device):
         shutil.copy(trained, out)
         return trainer.TrainingSummary(str(out), "", "mtid", device, 0, 0, {}, {})
 
