@@ -17,6 +17,7 @@ from mtid_runtime.core.observations import OBSERVATION_SECONDS
 from mtid_runtime.core.records import Record
 
 Seconds = Annotated[float, Field(gt=0)]
+Motion = Annotated[float, Field(ge=0)]
 Terms = Annotated[tuple[Term, ...], Field(min_length=1)]
 
 
@@ -32,7 +33,7 @@ class Pace(Record):
     """Of the steps that come after a pause."""
     pause_seconds: Seconds
     """The mean length of such a pause."""
-    least_motion: Annotated[tuple[float, ...], Field(min_length=2, max_length=2)]
+    least_motion: Annotated[tuple[Motion, ...], Field(min_length=2, max_length=2)]
     """Quick, and lasting. A scene with less of either is stiller than work is, and counts less."""
 
 
