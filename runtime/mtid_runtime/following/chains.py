@@ -27,7 +27,7 @@ _MAX_REPEATS = 32  # of a step in a history, unless more are required; this boun
 _SLIP = 0.02  # the share of next steps that follow no order
 _OVERLOOKED = 0.6  # the probability that a usual forerunner, if it seems undone, was only missed
 _JUST_BEGUN = 0.1  # the probability that a job joined at an unknown point has no step behind it
-_JOINED_AT_REST = 0.2
+_JOINED_AT_REST = 0.2  # and, if it has begun, that no step is under way
 _NOTHING = 1e-200
 
 
@@ -122,7 +122,7 @@ class Chains:
         self._step_shares = order.is_step / np.maximum(order.is_step.sum(axis=1, keepdims=True), 1)
         self._most = max(_MAX_REPEATS, int(order.graph.times.max()))
         self._others = 1 - np.diag(np.arange(size) != END)
-        forerunners = order.over * order.is_step[..., None] * (1 - np.eye(size))
+        forerunners = order.over * order.is_step[..., None] * self._others
         self._left_out = 1 - _OVERLOOKED * forerunners  # [task, after, step]
         self._index = np.arange(np.prod(self.shape)).reshape(self.shape)
         self._tasks = np.arange(tasks)[:, None]
@@ -153,7 +153,7 @@ class Chains:
         """Each task at an unknown point, with what training had usually done by then."""
         order, phases = self.order, self.shape[2] - 2
         undone = _JUST_BEGUN * self.between_steps([()] * len(sequences)).undone
-        usual, is_rest = [], (self._index.ravel() + 1) % self.shape[2] == 0
+        usual = []
         for (task, slot), step in np.ndenumerate(order.step_ids):
             videos = sequences[task]
             pasts = [v[:i] for v in videos for i, other in enumerate(v) if other == step]
@@ -165,7 +165,9 @@ class Chains:
                 share = (1 - _JUST_BEGUN) * left / sum(map(len, videos))
                 undone[task, slot, PHASES] = (1 - _JOINED_AT_REST) * share / phases
                 undone[task, slot, REST] = _JOINED_AT_REST * share * self._others[slot]
-        paths = self._paths(usual).take(2 * (self._index // self.shape[2]).ravel() + is_rest)
+        source = 2 * (self._index // self.shape[2])  # each slot's path before its step, then after
+        source[..., REST] += 1
+        paths = self._paths(usual).take(source.ravel())
         return Cells(undone, undone[..., END].copy(), paths)
 
     def advance(self, cells: Cells, seconds: float) -> tuple[Cells, Flows]:

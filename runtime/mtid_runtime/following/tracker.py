@@ -162,10 +162,9 @@ class Tracker:
     def _settle(self, steps: Ints, finished: bool) -> None:
         self.facts += finished
         undone, going_on = np.empty_like(self._undone), np.empty(self.chains.shape)
-        following = self.chains.upcoming(self.cells)
+        following = None if finished else self.chains.upcoming(self.cells)
         for task, step in enumerate(steps.tolist()):
-            seen = self._seen_before(task, step, finished, following[task])
-            slot = self._order.slots[task, step]
+            seen, slot = self._seen_before(task, step, following), self._order.slots[task, step]
             entries = self._settled[task]
             entries += [Entry(other, False) for other in seen.steps]
             begun = self._begun is not None and self._begun[task] == step
@@ -185,7 +184,8 @@ class Tracker:
         self.cells = self.chains.between_steps(histories, undone, going_on)
         self._undone, self.gap = undone, 0.0
 
-    def _seen_before(self, task: int, step: int, finished: bool, following: Floats) -> _Seen:
+    def _seen_before(self, task: int, step: int, following: Floats | None) -> _Seen:
+        """`following` is `Chains.upcoming` for a step that begins, and None for a finished one."""
         order, mass, settled = self._order, self.cells.mass[task], self._settled[task]
         slot, phases = order.slots[task, step], mass.shape[1] - 2
         others = np.zeros(mass.shape)  # the phases of other steps than the told one
@@ -194,12 +194,12 @@ class Tracker:
         # How likely such a step is to be over, if the camera has only lagged behind.
         through = others * np.arange(phases + 2) / (phases + 0.5)
         agrees = np.full(mass.shape, _MISJUDGED)
-        if finished:
+        if following is None:
             counts = self.cells.paths.counts[:, slot].reshape(self.chains.shape)[task]
             agrees += (saw_it := counts > counts[END, REST])
             through[saw_it] = 0
         else:
-            agrees[:, LAST_PHASE:] += following[:, slot, None]
+            agrees[:, LAST_PHASE:] += following[task, :, slot, None]
         agrees[slot] = 1
         agrees /= (mass * agrees).sum()
         undone = np.einsum("sq,sqa->a", agrees, self.cells.undone[task])
@@ -219,5 +219,6 @@ class Tracker:
             if repeats or not counts_so_far[other]:
                 steps.append(other)
                 counts_so_far[other] += 1
-        going_on = finished * trust * (1 - _MISJUDGED) * mass * agrees * (others - through)
+        believed = trust * (1 - _MISJUDGED) if following is None else 0.0
+        going_on = believed * mass * agrees * (others - through)
         return _Seen(steps, undone, going_on, bool(likeliest[0] == slot and likeliest[1] <= phases))
